@@ -1,0 +1,27 @@
+"""The loop detector, token by token or over a whole list."""
+
+from collections.abc import Iterable
+
+from ternary.loops.exact import ExactCycles
+from ternary.loops.record import Loop
+
+
+class LoopDetector:
+    """Watches the generated tokens of one sequence. Repetition copied from `prompt` is not a loop."""
+
+    def __init__(self, prompt: Iterable[int] = ()) -> None:
+        self.tokens: list[int] = []
+        self.first_loop: Loop | None = None
+        self._exact = ExactCycles(list(prompt))
+
+    def push(self, token: int) -> Loop | None:
+        """Takes the next generated token, and returns a loop if the text is now seen to be in one."""
+        self.tokens.append(token)
+        loop = self._exact.update(self.tokens)
+        self.first_loop = self.first_loop or loop
+        return loop
+
+
+def find_loop(ids: Iterable[int], prompt: Iterable[int] = ()) -> Loop | None:
+    """The first loop in `ids`, or None."""
+    return next(filter(None, map(LoopDetector(prompt).push, ids)), None)

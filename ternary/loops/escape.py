@@ -1,0 +1,95 @@
+"""The sampling stage that steers out of a loop."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ternary.loops.detector import LoopDetector
+from ternary.sampling import Candidates, Piece
+
+# Lengths are in bytes of folded text, which makes them the same for every vocabulary.
+SHORTEST_ECHO = 10
+LONGEST_ECHO = 160
+PENALTY_PER_BYTE = 0.05
+COPIES_WEIGHED = 16
+# Breaking off inside a word misspells it, so that waits until an echo is this long (some scripts have no spaces).
+ECHO_INSIDE_WORD = 96
+REACH = 16384
+# Each step in which the detector still sees a loop makes the penalty this much stronger, up to a limit.
+ESCALATION, MOST_PRESSURE = 1.05, 1e4
+
+
+class Escape:
+    """Does nothing until `detector` has seen a loop. From then on it lowers the tokens that would echo earlier text.
+
+    The penalty grows with the echo's length and with the number of earlier copies, so the text turns off where the
+    model has a good alternative. Echoes are found in folded text, where case, spacing, the values of numbers and token
+    boundaries do not count: a respelling is still an echo.
+    """
+
+    def __init__(self, detector: LoopDetector, piece: Piece | None) -> None:
+        self._detector = detector
+        self._piece = piece
+        self._read = 0
+        self._text = bytearray()
+        self._token_at: dict[int, tuple[bytes, bool]] = {}
+        self._spellings: defaultdict[bytes, set[int]] = defaultdict(set)
+        self._in_word = False
+        self._pressure = 1.0
+        self._ids = np.empty(0, dtype=np.int64)
+        self._amounts = np.empty(0)
+
+    def touched(self, history: Sequence[int]) -> np.ndarray:
+        self._catch_up()
+        return self._ids
+
+    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
+        self._catch_up()
+        return candidates.adjust(self._ids, lambda logits: logits - self._amounts)
+
+    def _catch_up(self) -> None:
+        tokens = self._detector.tokens
+        if self._detector.first_loop is None or self._read == len(tokens):
+            return
+        for token in tokens[self._read :]:
+            self._append(token)
+        self._read = len(tokens)
+        penalties = {token: amount for folded, amount in self._echoes().items() for token in self._spellings[folded]}
+        self._ids = np.array(list(penalties), dtype=np.int64)
+        self._amounts = np.array(list(penalties.values()))
+
+    def _append(self, token: int) -> None:
+        # Without a tokenizer, each id stands for a short word of its own.
+        piece = self._piece(token) if self._piece else b""
+        folded = re.sub(rb"\d+", b"0", b"".join(piece.lower().split())) or piece[:1] or b"\xff" + token.to_bytes(4)
+        inside_word = self._in_word and _is_letter(piece[:1])
+        self._token_at[len(self._text)] = folded, inside_word
+        self._spellings[folded].add(token)
+        self._text += folded
+        self._in_word = _is_letter(piece[-1:])
+
+    def _echoes(self) -> dict[bytes, float]:
+        """The penalty for each folded token that followed an earlier copy of the text's end."""
+        text = self._text
+        penalties: defaultdict[bytes, float] = defaultdict(float)
+        end = len(text)
+        for _ in range(COPIES_WEIGHED):
+            found = text.rfind(text[-SHORTEST_ECHO:], max(len(text) - REACH, 0), end - 1)
+            if found < 0:
+                break
+            end = found + SHORTEST_ECHO
+            if end not in self._token_at:
+                continue
+            length, most = SHORTEST_ECHO, min(end, LONGEST_ECHO)
+            while length < most and text[end - length - 1] == text[-length - 1]:
+                length += 1
+            folded, inside_word = self._token_at[end]
+            if not inside_word or length >= ECHO_INSIDE_WORD:
+                penalties[folded] += PENALTY_PER_BYTE * length
+        return penalties
+
+
+def _is_letter(byte: bytes) -> bool:
+    return byte.isalpha() or byte >= b"\x80"

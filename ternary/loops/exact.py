@@ -1,0 +1,65 @@
+"""Exact cycles: the same tokens, over and over."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ternary.loops.record import Loop
+
+LONGEST_PERIOD = 1024
+# Rulers, padding and rows of zeros have few distinct tokens, so such cycles get longer than sentences do.
+SENTENCE_SPAN, FILLER_SPAN, SENTENCE_DISTINCT = 76, 96, 8
+# An exact copy's ends may run on by a few tokens that the prompt spells otherwise.
+COPY_SLACK = 8
+
+PERIODS = np.arange(1, LONGEST_PERIOD + 1)
+# Four periods; three are proof enough once they fill 256 tokens.
+SPANS = np.maximum(np.clip(4 * PERIODS, SENTENCE_SPAN, 256), 3 * PERIODS)
+MATCHES = (SPANS - PERIODS).astype(np.int32)
+
+
+class ExactCycles:
+    """Counts, for every period at once, how many tokens in a row equalled the token one period before."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self._prompt = prompt
+        self._matches = np.zeros(LONGEST_PERIOD, dtype=np.int32)
+        self._recent = np.full(LONGEST_PERIOD, -1, dtype=np.int64)  # newest first
+        self._allowance: tuple[tuple[int, int], int] | None = None
+
+    def update(self, tokens: list[int]) -> Loop | None:
+        """Takes in the last of `tokens`, and returns the cycle that they now end in."""
+        self._matches += 1
+        self._matches *= self._recent == tokens[-1]
+        self._recent[1:] = self._recent[:-1]
+        self._recent[0] = tokens[-1]
+        due = self._matches >= MATCHES
+        shortest = int(due.argmax())
+        if not due[shortest]:
+            return None
+        period = shortest + 1
+        span = int(self._matches[shortest]) + period
+        start = len(tokens) - span
+        if span < FILLER_SPAN and len(set(tokens[-period:])) < SENTENCE_DISTINCT:
+            return None
+        if self._allowance is None or self._allowance[0] != (start, period):
+            self._allowance = (start, period), self._span_in_prompt(tokens[start : start + period])
+        if span <= self._allowance[1] + max(period, COPY_SLACK):
+            return None
+        return Loop(start, period, span // period)
+
+    def _span_in_prompt(self, cycle: list[int]) -> int:
+        """The length of the prompt's longest stretch that repeats `cycle`, from any of its phases."""
+        period = len(cycle)
+        prompt = np.asarray(self._prompt, dtype=np.int64)
+        if len(prompt) <= period:
+            return 0
+        edges = np.flatnonzero(np.diff(prompt[period:] == prompt[:-period], prepend=False, append=False))
+        starts, spans = edges[::2], edges[1::2] - edges[::2] + period
+        ordered = sorted(cycle)
+        for run in np.argsort(-spans):
+            if spans[run] < 2 * period:
+                break
+            if sorted(prompt[starts[run] : starts[run] + period].tolist()) == ordered:
+                return int(spans[run])
+        return 0

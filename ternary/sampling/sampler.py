@@ -1,0 +1,82 @@
+"""Runs a chain of stages for one sequence and draws its tokens."""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from ternary.errors import TernaryError
+from ternary.sampling.adjustments import LogitBias
+from ternary.sampling.candidates import Candidates, Piece, Stage
+from ternary.sampling.filters import Temperature, TopK
+from ternary.sampling.options import SamplingOptions
+
+
+class Sampler:
+    """Chooses the tokens of one sequence. The stages in `first` run before the options' chain."""
+
+    def __init__(
+        self, options: SamplingOptions, vocabulary_size: int, piece: Piece | None, first: Sequence[Stage] = ()
+    ) -> None:
+        self._stages = [*first, *options.chain(piece)]
+        self._vocabulary_size = vocabulary_size
+        for stage in self._stages:
+            if isinstance(stage, LogitBias):
+                self._check_ids(stage.ids, "logit_bias")
+        # Python promises the same stream for a seed in every version and on every platform.
+        self._random = random.Random(None if options.seed is None else int(options.seed))
+
+    def needs(self, history: Sequence[int]) -> tuple[int, np.ndarray] | None:
+        """`(k, ids)` if the choice depends only on those ids and the k best others; None if on every logit."""
+        touched = []
+        for stage in self._stages:
+            if hasattr(stage, "touched"):
+                ids = np.asarray(stage.touched(history), dtype=np.int64)
+                if len(ids):
+                    touched.append(ids)
+            elif type(stage) is TopK and 0 < stage.k < self._vocabulary_size:
+                return int(stage.k), self._union(touched)
+            elif type(stage) is Temperature and stage.temperature == 0:
+                return 1, self._union(touched)
+            else:
+                break
+        return None
+
+    def pick(self, candidates: Candidates, history: Sequence[int]) -> int:
+        """The next token. It takes one random number, whatever the candidates."""
+        _check_choice(candidates)
+        for stage in self._stages:
+            result = stage(candidates, history)
+            if result is not candidates:
+                if not isinstance(result, Candidates) or result.ids.shape != result.logits.shape:
+                    raise TernaryError(f"the sampling stage {stage!r} must return Candidates with one logit per id")
+                _check_choice(result)
+                candidates = result
+        point = self._random.random()
+        if len(candidates) == 1:
+            return int(candidates.ids[0])
+        cumulative = candidates.probabilities().cumsum()
+        return int(candidates.ids[cumulative.searchsorted(point * cumulative[-1], side="right")])
+
+    def _union(self, touched: list[np.ndarray]) -> np.ndarray:
+        if not touched:
+            return np.empty(0, dtype=np.int64)
+        # Several times faster than np.unique, which hashes.
+        ids = np.sort(np.concatenate(touched))
+        self._check_ids(ids, "a sampling stage")
+        return ids[np.concatenate(([True], ids[1:] != ids[:-1]))]
+
+    def _check_ids(self, sorted_ids: np.ndarray, source: str) -> None:
+        for token in (*sorted_ids[:1], *sorted_ids[-1:]):
+            if not 0 <= token < self._vocabulary_size:
+                raise TernaryError(f"{source} names token {token}, but ids run from 0 to {self._vocabulary_size - 1}")
+
+
+def _check_choice(candidates: Candidates) -> None:
+    # argmax stops at a NaN, and costs a fraction of max on a short array.
+    best = float(candidates.logits[candidates.logits.argmax()]) if len(candidates) else -math.inf
+    if best == -math.inf:
+        raise TernaryError("no token is left to choose: logit_bias or a sampling stage bans them all")
+    if not math.isfinite(best):
+        raise TernaryError(f"a logit is {best} during sampling")
