@@ -1,0 +1,89 @@
+"""Byte-level BPE, straight from the file's token and merge strings.
+
+Libraries either take several times as long to load a 128k vocabulary, or assume that merges rank as their ids do.
+"""
+
+from functools import cached_property
+from heapq import heapify, heappop, heappush
+from itertools import chain, pairwise
+
+from ternary.tokenizer.pre_tokenizers import PreTokenizer
+from ternary.tokenizer.vocabulary import TokenType, Vocabulary, damaged
+
+# The file spells each byte as a visible character: itself if it is one, else the next free one from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
+_CHARACTERS = [chr(byte if byte in _VISIBLE else 256 + _INVISIBLE.index(byte)) for byte in range(256)]
+_SYMBOLS = [character.encode() for character in _CHARACTERS]
+_BYTES = {character: bytes([byte]) for byte, character in enumerate(_CHARACTERS)}
+
+
+class BytePairModel:
+    space_prefix = False
+
+    def __init__(self, vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> None:
+        self.adds_bos = pre_tokenizer.adds_bos
+        self._vocabulary = vocabulary
+        self._pre_tokenizer = pre_tokenizer
+        self._merges = vocabulary.strings("merges")
+        if b"".join(self._merges).count(b" ") != len(self._merges):
+            raise damaged("merges", "holds an entry that is not two tokens and a space")
+        self._control = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
+        # SmolLM2 has no token for a few control bytes, and was trained with them left out.
+        self._absent_bytes = bytes(byte for byte in range(256) if _SYMBOLS[byte] not in vocabulary.ids)
+
+    @cached_property
+    def _ranks(self) -> dict[bytes, int]:
+        """Built on first use, since a prompt of whole words needs none. Of repeated merges, the first counts."""
+        return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
+
+    def encode(self, text: str) -> list[int]:
+        words = self._pre_tokenizer.split(text)
+        encoded = {word: self._encode_word(word) for word in set(words)}
+        return list(chain.from_iterable(map(encoded.__getitem__, words)))
+
+    def spelling(self, token: int) -> bytes:
+        text = self._vocabulary.tokens[token].decode(errors="replace")
+        return b"".join([_BYTES.get(character) or character.encode() for character in text])
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids = self._vocabulary.ids
+        symbols = [_SYMBOLS[byte] for byte in word.encode().translate(None, self._absent_bytes)]
+        if len(symbols) > 1:
+            whole = b"".join(symbols)
+            symbols = [whole] if self._pre_tokenizer.whole_words and whole in ids else self._merge(symbols)
+        try:
+            tokens = [ids[symbol] for symbol in symbols]
+            if not self._control.isdisjoint(tokens):  # plain text never turns into a control token
+                tokens = [ids[character.encode()] for character in b"".join(symbols).decode()]
+        except KeyError as error:
+            raise damaged("merges", f"makes {error.args[0].decode()[:60]!r}, which is not a token") from None
+        return tokens
+
+    def _merge(self, symbols: list[bytes]) -> list[bytes]:
+        """Join the best-ranked pair, leftmost first, until none is left. A heap keeps huge words at n log n."""
+        rank_of, join = self._ranks.get, b" ".join
+        count = len(symbols)
+        following, preceding = list(range(1, count + 1)), list(range(-1, count))
+        # ranks[i] is for the pair that starts at i. A heap entry packs rank and i; one that disagrees is stale.
+        ranks = [*map(rank_of, map(join, pairwise(symbols))), None]
+        heap = [rank * count + left for left, rank in enumerate(ranks) if rank is not None]
+        heapify(heap)
+        while heap:
+            popped, left = divmod(heappop(heap), count)
+            if ranks[left] != popped:
+                continue
+            right = following[left]
+            symbols[left] = merged = symbols[left] + symbols[right]
+            symbols[right], ranks[left], ranks[right] = b"", None, None
+            following[left] = after = following[right]
+            preceding[after] = left
+            if after < count:
+                ranks[left] = rank = rank_of(merged + b" " + symbols[after])
+                if rank is not None:
+                    heappush(heap, rank * count + left)
+            if (before := preceding[left]) >= 0:
+                ranks[before] = rank = rank_of(symbols[before] + b" " + merged)
+                if rank is not None:
+                    heappush(heap, rank * count + before)
+        return list(filter(None, symbols))

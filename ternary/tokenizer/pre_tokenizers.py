@@ -1,0 +1,45 @@
+"""How each family of byte-level BPE vocabularies cuts text into words. Merges never cross a word's edge."""
+
+from dataclasses import dataclass
+
+import regex
+
+from ternary.errors import TernaryError
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_FALCON = (r"[\p{P}$+<=>^~|`]+|[^\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]|[^0-9]+")
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    patterns: tuple[str, ...]  # each cuts up the previous one's words, and its matches cover all of any text
+    whole_words: bool = False  # a word that is in the vocabulary is taken without trying merges
+    adds_bos: bool = False  # when the file does not say
+
+    def split(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self.patterns:
+            cut = regex.compile(pattern).findall
+            words = [part for word in words for part in cut(word)]
+        return words
+
+
+PRE_TOKENIZERS = {
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True)),
+    **dict.fromkeys(("gpt-2", "olmo"), PreTokenizer((_GPT2,))),
+    "qwen2": PreTokenizer((_LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}"),)),
+    "smollm": PreTokenizer((r"\p{N}|\P{N}+", _GPT2)),
+    "falcon3": PreTokenizer(_FALCON, adds_bos=True),
+    "falcon_e": PreTokenizer(_FALCON),
+}
+
+
+def find_pre_tokenizer(name: str | None) -> PreTokenizer:
+    if name is not None and name in PRE_TOKENIZERS:
+        return PRE_TOKENIZERS[name]
+    fault = "tokenizer.ggml.pre is missing" if name is None else f"unsupported pre-tokenizer {name[:60]!r}"
+    raise TernaryError(f"{fault}: a BPE vocabulary needs one of {', '.join(sorted(PRE_TOKENIZERS))}")

@@ -1,0 +1,69 @@
+"""SentencePiece BPE: the `sentencepiece` library, on a model that is put together in memory."""
+
+import struct
+
+import numpy as np
+import sentencepiece
+
+from ternary.errors import TernaryError
+from ternary.tokenizer.vocabulary import TokenType, Vocabulary, damaged
+
+_BYTE_OF = {b"<0x%02X>" % byte: bytes([byte]) for byte in range(256)}
+_SPACE_MARK = "▁".encode()
+
+
+class SentencePieceModel:
+    adds_bos = True
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.space_prefix = vocabulary.flag("add_space_prefix", True)
+        self._tokens = vocabulary.tokens
+        scores = vocabulary.per_token("scores", "fiu")
+        if not (np.abs(scores) <= np.finfo(np.float32).max).all():
+            raise damaged("scores", "holds a score that is not finite")
+
+        # The library gets only the pieces that plain text may turn into, so it numbers them its own way.
+        normal = {vocabulary.text(token).encode(): token for token in vocabulary.of_type(TokenType.NORMAL)}
+        pieces = [(text, token, TokenType.NORMAL) for text, token in normal.items() if text and text not in _BYTE_OF]
+        byte_fallback = all(text in vocabulary.ids for text in _BYTE_OF)
+        if byte_fallback:
+            pieces += [(text, vocabulary.ids[text], TokenType.BYTE) for text in _BYTE_OF]
+        unknown = vocabulary.of_type(TokenType.UNKNOWN)
+        if not byte_fallback and not unknown:
+            raise damaged("tokens", "has neither the 256 byte tokens nor an unknown token")
+        pieces.append((b"<unknown piece>", unknown[0] if unknown else 0, TokenType.UNKNOWN))
+        self._file_ids = [token for _, token, _ in pieces]
+
+        model = _model_proto([(text, scores[token], kind) for text, token, kind in pieces], byte_fallback)
+        self._processor = sentencepiece.SentencePieceProcessor()
+        try:
+            self._processor.LoadFromSerializedProto(model)
+        except (RuntimeError, ValueError) as error:
+            raise TernaryError(f"the model's SentencePiece vocabulary is damaged: {str(error)[:200]!r}") from None
+
+    def encode(self, text: str) -> list[int]:
+        return [self._file_ids[piece] for piece in self._processor.encode(text, num_threads=1)]
+
+    def spelling(self, token: int) -> bytes:
+        text = self._tokens[token]
+        return _BYTE_OF.get(text) or text.replace(_SPACE_MARK, b" ")
+
+
+def _model_proto(pieces: list[tuple[bytes, float, TokenType]], byte_fallback: bool) -> bytes:
+    """A serialized `ModelProto`. Its few fields do not warrant a dependency on protobuf."""
+    entries = [_field(1, _field(1, text) + _field(2, float(score)) + _field(3, kind)) for text, score, kind in pieces]
+    trainer = _field(3, 2) + _field(35, byte_fallback)  # model_type = BPE
+    normalizer = _field(3, False) + _field(4, False)  # add_dummy_prefix, remove_extra_whitespaces
+    return b"".join([*entries, _field(2, trainer), _field(3, normalizer)])
+
+
+def _field(number: int, value: bytes | float) -> bytes:
+    if isinstance(value, bytes):
+        return _varint(number << 3 | 2) + _varint(len(value)) + value
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    return _varint(number << 3 | 5) + struct.pack("<f", value)
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

@@ -1,0 +1,182 @@
+"""What every vocabulary has in common: special tokens, BOS, stop tokens, and the repairs of known files."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Protocol
+
+from ternary.errors import TernaryError
+from ternary.tokenizer.vocabulary import Metadata, TokenType, Vocabulary, has_tokenizer
+
+# These end a text or a turn, and are control tokens even where a converter typed them otherwise.
+_STOP_TOKENS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>", "<|eot|>"),
+    *("<end_of_turn>", "<｜end▁of▁sentence｜>"),
+)
+# These only where they are control tokens: Qwen's "</s>" is a piece of HTML.
+_STOP_TOKENS_IF_CONTROL = ("</s>", "<eos>", "<EOT>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>")
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_LLAMA3_SIZE, _LLAMA3_BOS = 128256, 128000
+
+
+class _Model(Protocol):
+    """Turns plain text into ordinary tokens, and those into bytes."""
+
+    adds_bos: bool
+    space_prefix: bool
+
+    def encode(self, text: str) -> list[int]: ...
+    def spelling(self, token: int) -> bytes: ...
+
+
+class Tokenizer:
+    """The tokenizer that a GGUF file's metadata describes. Threads may share one."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        if not has_tokenizer(metadata):
+            raise TernaryError("the model file has no tokenizer")
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self.repairs: list[str] = []
+        self.bos_id, self.eos_id = vocabulary.token_id("bos"), vocabulary.token_id("eos")
+        for unused_role in ("unknown", "padding"):
+            vocabulary.token_id(unused_role)
+
+        self.stop_ids = _find_stop_tokens(vocabulary)
+        self.control_ids = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
+        self._user_ids = frozenset(vocabulary.of_type(TokenType.USER_DEFINED))
+        self._user_tokens = _longest_first(vocabulary, self._user_ids)
+        self._special_tokens = _longest_first(vocabulary, self._user_ids | self.control_ids)
+
+        is_2b4t = _is_2b4t(metadata, vocabulary)
+        self._model = self._load_model(is_2b4t)
+        if is_2b4t and self.eos_id == vocabulary.ids.get(b"<|end_of_text|>", -1):
+            self.eos_id = vocabulary.ids[b"<|eot_id|>"]
+            self.repairs.append("EOS is given as <|end_of_text|>, but turns end with <|eot_id|>: stopping on both")
+        self.adds_bos = vocabulary.flag("add_bos_token", self._model.adds_bos) and self.bos_id is not None
+
+    def _load_model(self, is_2b4t: bool) -> _Model:
+        """Each kind is imported only when a file needs it, since its library's import is part of the launch."""
+        vocabulary = self._vocabulary
+        kind = vocabulary.name("model") or ""
+        if kind == "llama":
+            from ternary.tokenizer.sentence_pieces import SentencePieceModel
+
+            # Old files leave SentencePiece's usual ids unsaid.
+            self.bos_id = vocabulary.ids.get(b"<s>") if self.bos_id is None else self.bos_id
+            self.eos_id = vocabulary.ids.get(b"</s>") if self.eos_id is None else self.eos_id
+            return SentencePieceModel(vocabulary)
+        if kind == "gpt2":
+            from ternary.tokenizer.byte_pairs import BytePairModel
+            from ternary.tokenizer.pre_tokenizers import find_pre_tokenizer
+
+            pre = vocabulary.name("pre")
+            if pre in (None, "default") and (is_2b4t or _is_llama3(vocabulary)):
+                pre = "llama-bpe"
+                self.repairs.append("tokenizer.ggml.pre names no pre-tokenizer: using llama-bpe, as in training")
+            return BytePairModel(vocabulary, find_pre_tokenizer(pre))
+        raise TernaryError(f"unsupported tokenizer model {kind[:60]!r}: 'llama' (SentencePiece) and 'gpt2' (BPE) work")
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    def encode(self, text: str, *, add_bos: bool = True, special: bool = False) -> list[int]:
+        """The ids of a text. With `special`, control tokens that it spells are those tokens, not plain text."""
+        ids: list[int] = []
+        for part in self.split(text, special=special):
+            ids += [part] if isinstance(part, int) else self.encode_plain(part, starts_text=True)
+        return self.with_bos(ids) if add_bos else ids
+
+    def split(self, text: str, *, special: bool) -> list[str | int]:
+        """Cut a text at its user-defined tokens, and with `special` at its control tokens, which become ids."""
+        _check_text(text)
+        parts: list[str | int] = [text] if text else []
+        for spelling, token in (self._special_tokens if special else self._user_tokens).items():
+            if spelling in text:
+                parts = [cut for part in parts for cut in _cut_at(part, spelling, token)]
+        return parts
+
+    def encode_plain(self, text: str, *, starts_text: bool) -> list[int]:
+        """The ids of a string from `split`. SentencePiece puts a dummy space before one that starts a text."""
+        return self._model.encode(" " + text if starts_text and self._model.space_prefix else text)
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """The ids with BOS in front, if the model uses one and it is not there yet."""
+        if self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids]
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text that `encode` turns into these ids. Bytes that are not UTF-8 become U+FFFD."""
+        if not isinstance(ids, Iterable):
+            raise TernaryError(f"token ids must be a sequence of integers, not {type(ids).__name__}")
+        pieces = []
+        starts_text = True
+        for token in ids:
+            if piece := self.piece(token):
+                is_user_token = token in self._user_ids
+                has_dummy_space = starts_text and self._model.space_prefix and not is_user_token
+                pieces.append(piece.removeprefix(b" ") if has_dummy_space else piece)
+                starts_text = is_user_token
+        return b"".join(pieces).decode(errors="replace")
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds to a running text: none for a control token, or for padding."""
+        spelling = self.spelling(token)
+        return b"" if token in self.control_ids or self._vocabulary.types.item(token) == TokenType.UNUSED else spelling
+
+    def spelling(self, token: int) -> bytes:
+        """Like `piece`, but with control tokens spelled out."""
+        if isinstance(token, bool) or not isinstance(token, int | Integral):
+            raise TernaryError(f"a token id must be an integer, not {type(token).__name__}")
+        if not 0 <= token < len(self):
+            raise TernaryError(f"token id {token} is outside the vocabulary of {len(self)} tokens")
+        if token in self.control_ids or token in self._user_ids:
+            return self._vocabulary.tokens[token]
+        return self._model.spelling(token)
+
+
+def _find_stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:
+    """The tokens that end a text or a turn. Markers that the file fails to type as control tokens are retyped."""
+    ids, types = vocabulary.ids, vocabulary.types
+    declared = {token for role in _STOP_ROLES if (token := vocabulary.token_id(role)) is not None}
+    named = {ids[name] for name in map(str.encode, _STOP_TOKENS) if name in ids}
+    types[list(named)] = TokenType.CONTROL
+    for token in (*declared, vocabulary.token_id("bos")):
+        if token is not None and (types[token] == TokenType.USER_DEFINED or not vocabulary.has_types):
+            types[token] = TokenType.CONTROL
+    doubtful = {ids[name] for name in map(str.encode, _STOP_TOKENS_IF_CONTROL) if name in ids}
+    return frozenset(declared | named | {token for token in doubtful if types[token] == TokenType.CONTROL})
+
+
+def _longest_first(vocabulary: Vocabulary, tokens: Iterable[int]) -> Mapping[str, int]:
+    ordered = sorted(tokens, key=lambda token: (-len(vocabulary.tokens[token]), token))
+    return {vocabulary.text(token): token for token in ordered if vocabulary.tokens[token]}
+
+
+def _cut_at(part: str | int, spelling: str, token: int) -> list[str | int]:
+    if isinstance(part, int) or spelling not in part:
+        return [part]
+    cuts: list[str | int] = []
+    for between in part.split(spelling):
+        cuts += [between, token] if between else [token]
+    return cuts[:-1]
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise TernaryError(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        raise TernaryError(f"the text is not valid Unicode: lone surrogate U+{code:04X} at {error.start}") from None
+
+
+def _is_2b4t(metadata: Metadata, vocabulary: Vocabulary) -> bool:
+    """BitNet-b1.58-2B-4T's architecture, with its markers."""
+    architecture = metadata.get("general.architecture")
+    is_b158 = isinstance(architecture, str) and architecture in ("bitnet-b1.58", "bitnet-25")
+    return is_b158 and b"<|begin_of_text|>" in vocabulary.ids and b"<|eot_id|>" in vocabulary.ids
+
+
+def _is_llama3(vocabulary: Vocabulary) -> bool:
+    return len(vocabulary.tokens) == _LLAMA3_SIZE and vocabulary.ids.get(b"<|begin_of_text|>") == _LLAMA3_BOS
