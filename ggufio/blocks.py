@@ -101,7 +101,7 @@ def _q6_k(blocks: np.ndarray) -> Codes:
 
 # ik_llama.cpp's types start each row with its scale, so these three take [rows, bytes].
 def _iq1_bn(rows: np.ndarray) -> Codes:
-    trits = fraction_trits(rows[:, 2:].reshape(-1, 13), 5)
+    trits = fraction_trits(rows[:, 2:].reshape(-1, 13), 5)[::-1]  # the least significant digit comes first
     codes = np.empty((trits.shape[1], 4, 16), np.uint8)
     for digit in range(5):
         codes[:, :, digit:15:5] = trits[digit, :, :12].reshape(-1, 4, 3)
