@@ -4,6 +4,7 @@ Both first turn every eight weights of a row into one base-3 number, working on 
 Only those numbers are then transposed, and one table lookup writes eight codes.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, lru_cache
 
@@ -58,8 +59,8 @@ def tl2_orders(tiles: Tiles, columns: int) -> tuple[np.ndarray, np.ndarray]:
     The first result lists 8-byte words of magnitudes as [6 columns of the 24][16 rows of the 32][unit][8 rows of
     the 16]; the second lists the units' 32 bytes of signs.
     """
-    units = np.arange(tiles.rows // 32 * columns // 24).reshape(columns // tiles.columns, tiles.rows // 32, -1)
-    units = units.transpose(1, 0, 2).ravel()
+    stored = (columns // tiles.columns, tiles.rows // 32, tiles.columns // 24)
+    units = np.arange(math.prod(stored)).reshape(stored).transpose(1, 0, 2).ravel()
     within = np.arange(16).reshape(4, 2, 2).transpose(0, 2, 1)
     return (16 * units[:, None] + within[:, :, None, :]).ravel(), units
 
