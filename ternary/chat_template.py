@@ -112,7 +112,8 @@ class ChatTemplate:
         def mask(text: str) -> str:
             return self._maskable.sub(lambda match: stand_ins.get(match[0], match[0]), text)
 
-        masked = {key: _map_strings(value, mask) for key, value in message.items()}
+        masked = _map_strings({key: message[key] for key in message if key not in ("role", "content")}, mask)
+        masked = {"role": mask(message["role"]), "content": mask(message["content"]), **masked}
         if message["role"] in _USUAL_ROLES:
             masked["role"] = message["role"]
         elif _name_in(message["role"]) in self._boundary_names:

@@ -24,7 +24,7 @@ class SentencePieceModel:
 
         # The library gets only the pieces that plain text may turn into, so it numbers them its own way.
         normal = {vocabulary.text(token).encode(): token for token in vocabulary.of_type(TokenType.NORMAL)}
-        pieces = [(text, token, TokenType.NORMAL) for text, token in normal.items() if text and text not in _BYTE_OF]
+        pieces = [(text, token, TokenType.NORMAL) for text, token in normal.items() if _is_text_piece(text)]
         byte_fallback = all(text in vocabulary.ids for text in _BYTE_OF)
         if byte_fallback:
             pieces += [(text, vocabulary.ids[text], TokenType.BYTE) for text in _BYTE_OF]
@@ -47,6 +47,11 @@ class SentencePieceModel:
     def spelling(self, token: int) -> bytes:
         text = self._tokens[token]
         return _BYTE_OF.get(text) or text.replace(_SPACE_MARK, b" ")
+
+
+def _is_text_piece(text: bytes) -> bool:
+    """The library rejects, or logs a warning about, pieces that are empty, hold NUL or look like byte tokens."""
+    return bool(text) and b"\0" not in text and text not in _BYTE_OF
 
 
 def _model_proto(pieces: list[tuple[bytes, float, TokenType]], byte_fallback: bool) -> bytes:

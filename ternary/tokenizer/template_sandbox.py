@@ -8,11 +8,12 @@ dwarf their arguments are charged before they run, or are left out.
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Mapping, MappingView
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
-from typing import Any, NoReturn
+from types import GeneratorType, MethodType
+from typing import Any, NoReturn, cast
 
 from jinja2 import TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
@@ -29,10 +30,11 @@ _MAX_INTEGER_BITS = 4096
 _ITEM_SIZE = 8  # what a container spends on an item, in characters
 
 _OMITTED_FILTERS = ("batch", "center", "pprint", "round", "slice", "striptags", "sum", "urlize", "wordwrap")
+_FREE_FILTERS = ("count", "first", "last", "length")  # often applied to all messages, once for each
 _OMITTED_METHODS = frozenset(
     ("center", "encode", "expandtabs", "format_map", "fromkeys", "ljust", "rjust", "to_bytes", "translate", "zfill")
 )
-_WIDE_FIELD = re.compile(r"%[^%a-zA-Z]{0,16}(\*|\d{4})|%\(|[{][^{}]*:[^{}:]*([{]|\d{4})")
+_WIDE_FIELD = re.compile(r"%[^%a-zA-Z]*(\*|\d{4})|%\(|[{][^{}]*:[^{}:]*([{]|\d{4})")
 _COMPUTED = (
     *(nodes.BinExpr, nodes.Call, nodes.Compare, nodes.Concat, nodes.Dict),
     *(nodes.Filter, nodes.List, nodes.Test, nodes.Tuple),
@@ -71,6 +73,8 @@ def _size(value: Any, limit: int) -> int:
             total += len(item)
         elif isinstance(item, int):
             total += item.bit_length() // 3 if item.bit_length() <= _MAX_INTEGER_BITS else limit + 1
+        elif isinstance(item, MethodType):
+            pending.append(item.__self__)
         elif isinstance(item, Namespace):
             pending.append(object.__getattribute__(item, "__dict__"))
         elif isinstance(item, Mapping | MappingView | list | tuple | set | range):
@@ -111,20 +115,13 @@ def _charged(_context: Context, value: Any) -> Any:
     return value
 
 
-@pass_context
-def _charged_items(_context: Context, items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        _budget.get().charge(_ITEM_SIZE)
-        yield item
-
-
 def _charged_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     subject_at = int(hasattr(function, "jinja_pass_arg"))
 
     @wraps(function)
     def charged(*args: Any, **kwargs: Any) -> Any:
         subject, *rest = args[subject_at:]
-        if name == "join":
+        if name == "join" or isinstance(subject, GeneratorType):
             subject = list(subject)
         _charge_operation(name, subject, *rest, *kwargs.values())
         return function(*args[:subject_at], subject, *rest, **kwargs)
@@ -136,19 +133,20 @@ class _InsertCharges(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         super().generic_visit(node)
         if isinstance(node, nodes.Output | nodes.Concat):
-            node.nodes = [self._through("_charged", child) for child in node.nodes]
+            node.nodes = [self._charge(child) for child in node.nodes]
         elif isinstance(node, nodes.For):
-            node.iter = self._through("_charged_items", node.iter)
+            node.body.insert(0, nodes.ExprStmt(self._charge(nodes.Const(None)), lineno=node.lineno))
+            node.test = node.test and self._charge(node.test)
         elif isinstance(node, nodes.CallBlock):
-            node.call = node.call.node  # type: ignore[attr-defined]  # Jinja needs the bare call here
+            node.call = cast(nodes.Call, node.call.node)  # Jinja needs the bare call here
         is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         if is_slice or (isinstance(node, _COMPUTED) and getattr(node, "ctx", "load") == "load"):
-            return self._through("_charged", node)
+            return self._charge(node)
         return node
 
     @staticmethod
-    def _through(name: str, node: nodes.Node) -> nodes.Filter:
-        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno, environment=node.environment)
+    def _charge(node: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(node, "_charged", [], [], None, None, lineno=node.lineno, environment=node.environment)
 
 
 class _GenerationTag(Extension):
@@ -193,7 +191,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.add_extension(_GenerationTag)
         filters = {**self.filters, "tojson": _to_json}
         self.filters = {name: _charged_filter(name, filters[name]) for name in filters if name not in _OMITTED_FILTERS}
-        self.filters.update(_charged=_charged, _charged_items=_charged_items)
+        self.filters.update({name: filters[name] for name in _FREE_FILTERS}, _charged=_charged)
         del self.globals["lipsum"]
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
