@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ternary.loops.exact import ExactCycles
+from ternary.loops.near import NearCycles
 from ternary.loops.record import Loop
 
 
@@ -12,12 +13,14 @@ class LoopDetector:
     def __init__(self, prompt: Iterable[int] = ()) -> None:
         self.tokens: list[int] = []
         self.first_loop: Loop | None = None
-        self._exact = ExactCycles(list(prompt))
+        prompt = list(prompt)
+        self._exact, self._near = ExactCycles(prompt), NearCycles(prompt)
 
     def push(self, token: int) -> Loop | None:
         """Takes the next generated token, and returns a loop if the text is now seen to be in one."""
         self.tokens.append(token)
-        loop = self._exact.update(self.tokens)
+        exact, near = self._exact.update(self.tokens), self._near.update(self.tokens)
+        loop = exact or near
         self.first_loop = self.first_loop or loop
         return loop
 

@@ -17,8 +17,8 @@ COPIES_WEIGHED = 16
 # Breaking off inside a word misspells it, so that waits until an echo is this long (some scripts have no spaces).
 ECHO_INSIDE_WORD = 96
 REACH = 16384
-# Each step in which the detector still sees a loop makes the penalty this much stronger, up to a limit.
-ESCALATION, MOST_PRESSURE = 1.05, 1e4
+# Models differ in how sure they are of a loop, so the penalty rises while it is overruled and then eases off.
+RISE, EASE, MOST_PRESSURE = 1.15, 0.98, 1e6
 
 
 class Escape:
@@ -53,12 +53,13 @@ class Escape:
         tokens = self._detector.tokens
         if self._detector.first_loop is None or self._read == len(tokens):
             return
+        self._pressure = min(max(self._pressure * (RISE if tokens[-1] in self._ids else EASE), 1), MOST_PRESSURE)
         for token in tokens[self._read :]:
-            self._append(token)
+            self._append(int(token))
         self._read = len(tokens)
         penalties = {token: amount for folded, amount in self._echoes().items() for token in self._spellings[folded]}
         self._ids = np.array(list(penalties), dtype=np.int64)
-        self._amounts = np.array(list(penalties.values()))
+        self._amounts = np.array(list(penalties.values())) * self._pressure
 
     def _append(self, token: int) -> None:
         # Without a tokenizer, each id stands for a short word of its own.

@@ -12,10 +12,13 @@ SENTENCE_SPAN, FILLER_SPAN, SENTENCE_DISTINCT = 76, 96, 8
 # An exact copy's ends may run on by a few tokens that the prompt spells otherwise.
 COPY_SLACK = 8
 
-PERIODS = np.arange(1, LONGEST_PERIOD + 1)
-# Four periods; three are proof enough once they fill 256 tokens.
-SPANS = np.maximum(np.clip(4 * PERIODS, SENTENCE_SPAN, 256), 3 * PERIODS)
-MATCHES = (SPANS - PERIODS).astype(np.int32)
+
+def proving_span(period: float) -> float:
+    """How long a cycle must run to be a loop: four periods, or three once they fill 256 tokens."""
+    return max(SENTENCE_SPAN, min(4 * period, 256), 3 * period)
+
+
+MATCHES = np.array([proving_span(period) - period for period in range(1, LONGEST_PERIOD + 1)], dtype=np.int32)
 
 
 class ExactCycles:
