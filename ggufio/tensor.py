@@ -17,7 +17,7 @@ from ggufio.types import SCALE_TAIL, Codes, TensorType, round_up
 # Weights in a run of I2_S, by the processor that the quantizer was built for.
 I2S_RUNS = {"x86": 128, "arm": 64}
 # Weights decoded in one step: few enough that the temporaries stay in the processor's cache.
-_PIECE = 1 << 19
+_PIECE = 1 << 20
 _FLOAT_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -61,6 +61,10 @@ class Tensor:
         """The stored bytes, as a read-only view of the memory map."""
         return self._source.view(self.offset, self.nbytes)
 
+    def read(self, offset: int, size: int) -> np.ndarray:
+        """Some of the stored bytes, without mapping their pages into this process."""
+        return self._source.read(self.offset + offset, size)
+
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop` as float32 [rows, K]. A vector is one row, and comes back as a vector."""
         start, stop = self._row_range(start, stop)
@@ -73,7 +77,7 @@ class Tensor:
                 values += mins[..., None]
         else:
             row_bytes = self._columns * self.type.block_bytes
-            stored = self._read(start * row_bytes, (stop - start) * row_bytes).view(_FLOAT_STORAGE[self.type.name])
+            stored = self.read(start * row_bytes, (stop - start) * row_bytes).view(_FLOAT_STORAGE[self.type.name])
             if self.type.name == "BF16":
                 values = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
             else:
@@ -90,7 +94,7 @@ class Tensor:
                 result = self._block_codes(start, stop)
             else:
                 codes = self._tiled_codes(start, stop, self.tiles) if self.tiles else self._i2s_codes(start, stop)
-                scale = self._read(self.nbytes - SCALE_TAIL, 4).view("<f4")
+                scale = self.read(self.nbytes - SCALE_TAIL, 4).view("<f4")
                 result = Codes(codes, np.full((stop - start, 1), scale, np.float32))
         except tiled.ImpossibleCode:
             raise GGUFError(f"tensor {self.name} is corrupt: it holds a code that {self.type.name} lacks") from None
@@ -107,15 +111,12 @@ class Tensor:
             raise GGUFError(f"tensor {self.name} has {self._rows} rows, so no rows {start} to {stop}")
         return int(start), end
 
-    def _read(self, offset: int, size: int) -> np.ndarray:
-        return self._source.read(self.offset + offset, size)
-
     def _i2s_codes(self, start: int, stop: int) -> np.ndarray:
         begin, end = start * self._columns, stop * self._columns
         first = begin - begin % self._i2s_run
         codes = np.empty(round_up(end, self._i2s_run) - first, np.uint8)
         for low, high in _steps(0, len(codes), _PIECE):
-            packed = self._read((first + low) // 4, (high - low) // 4)
+            packed = self.read((first + low) // 4, (high - low) // 4)
             words = packed.view(np.uint64)
             if np.bitwise_or.reduce(words & (words >> 1)) & 0x5555555555555555:
                 raise tiled.ImpossibleCode
@@ -127,9 +128,9 @@ class Tensor:
         codes = np.empty((round_up(stop, tiles.rows) - first, self._columns), np.uint8)
         for tile, out in enumerate(codes.reshape(-1, tiles.rows, self._columns), first // tiles.rows):
             if self.type.name == "TL1":
-                tiled.decode_tl1(self._read, tile, tiles, out)
+                tiled.decode_tl1(self.read, tile, tiles, out)
             else:
-                tiled.decode_tl2(self._read, tile, tiles, self._rows, out)
+                tiled.decode_tl2(self.read, tile, tiles, self._rows, out)
         return codes[start - first : stop - first]
 
     def _block_codes(self, start: int, stop: int) -> Codes:
@@ -141,7 +142,7 @@ class Tensor:
         codes = np.empty((last - first, self._columns), np.uint8)
         result = Codes(codes, scales, np.empty_like(scales) if kind.has_mins else None)
         for low, high in _steps(first, last, round_up(_PIECE // self._columns + 1, together)):
-            stored = self._read(low * row_bytes, (high - low) * row_bytes)
+            stored = self.read(low * row_bytes, (high - low) * row_bytes)
             with np.errstate(invalid="ignore"):  # non-finite scales are reported by name
                 piece = DECODERS[kind.name](stored.reshape(-1, row_bytes if kind.row_scale_bytes else kind.block_bytes))
             if kind.name.startswith("IQ2_BN") and piece.codes.max() >= kind.levels:

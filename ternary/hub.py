@@ -1,0 +1,140 @@
+"""Models named `hf:owner/repo[/file]`, downloaded into the Hugging Face cache. Nothing else causes a download."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ggufio import split_names
+from ggufio.tiles import CONFIG_NAME
+from ternary.errors import TernaryError
+
+PREFIX = "hf:"
+_CHECKPOINT_FILE = re.compile(
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|added_tokens\.json|special_tokens_map\.json"
+    r"|chat_template\.(jinja|json)|model.*\.safetensors(\.index\.json)?"
+)
+_MOST_LISTED = 30
+
+
+def resolve_model(source: str | os.PathLike[str], *, progress: bool = False) -> Path:
+    """The local path of a GGUF model, downloading it first if `source` names one on the hub."""
+    if not os.fspath(source).startswith(PREFIX):
+        return Path(source)
+    return _Repository(os.fspath(source), progress).fetch_gguf()
+
+
+def resolve_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -> Path:
+    """Like `resolve_model`, but a repository or folder that holds a checkpoint gives that checkpoint's folder."""
+    if not os.fspath(source).startswith(PREFIX):
+        return Path(source)
+    repository = _Repository(os.fspath(source), progress)
+    return repository.fetch_checkpoint() if repository.checkpoint_files() else repository.fetch_gguf()
+
+
+class _Repository:
+    def __init__(self, source: str, progress: bool) -> None:
+        parts = source.removeprefix(PREFIX).rstrip("/").split("/")
+        if len(parts) < 2 or any(part in ("", ".", "..") or not part.isprintable() for part in parts):
+            raise TernaryError(f"{source!r} is not of the form hf:owner/repo or hf:owner/repo/file")
+        self._id, self._inside = "/".join(parts[:2]), "/".join(parts[2:])
+        self._source = PREFIX + "/".join(parts)
+        self._progress = progress
+        self._offline = False
+        self._files = self._list_files()
+
+    def checkpoint_files(self) -> list[str]:
+        """The files that conversion reads, or none if there is no checkpoint here."""
+        here = [name for name in self._files if posixpath.dirname(name) == self._inside]
+        wanted = [name for name in here if _CHECKPOINT_FILE.fullmatch(posixpath.basename(name))]
+        return wanted if any(name.endswith(".safetensors") for name in wanted) else []
+
+    def fetch_checkpoint(self) -> Path:
+        return self._download(self.checkpoint_files())[0].parent
+
+    def fetch_gguf(self) -> Path:
+        names = split_names(self._choose_gguf())
+        if missing := set(names) - self._files:
+            raise TernaryError(f"{self._source} is split, and its part {min(missing)} is missing{self._note}")
+        tile_sizes = {posixpath.join(posixpath.dirname(names[0]), CONFIG_NAME)} & self._files
+        return self._download([*names, *tile_sizes])[0]
+
+    @property
+    def _note(self) -> str:
+        return " (the hub cannot be reached, so only the cache was searched)" if self._offline else ""
+
+    def _choose_gguf(self) -> str:
+        ggufs = [name for name in self._files if name.lower().endswith(".gguf")]
+        if self._inside in ggufs:
+            return self._inside
+        models = sorted({split_names(name)[0] for name in ggufs})
+        within = [name for name in models if not self._inside or name.startswith(self._inside + "/")]
+        if len(within) == 1:
+            return within[0]
+        if within:
+            raise TernaryError(f"{self._source} has several models; name one as hf:{self._id}/FILE: {_listed(within)}")
+        fault = f"hf:{self._id} has no GGUF file {self._inside}".rstrip() + self._note
+        if models:
+            raise TernaryError(f"{fault}; it has {_listed(models)}")
+        if any(name.endswith(".safetensors") for name in self._files):
+            raise TernaryError(f"{fault}: make one with `ternary convert hf:{self._id} -o model.gguf --type TYPE`")
+        raise TernaryError(fault)
+
+    def _list_files(self) -> set[str]:
+        import huggingface_hub
+
+        try:
+            return set(huggingface_hub.list_repo_files(self._id))
+        except Exception as error:  # the HTTP client's errors share no base class across the library's versions
+            cached = self._cached_files()
+            if not cached:
+                raise self._explain(error) from None
+            self._offline = True
+            return cached
+
+    def _cached_files(self) -> set[str]:
+        import huggingface_hub
+
+        try:
+            repositories = huggingface_hub.scan_cache_dir().repos
+        except (huggingface_hub.CacheNotFound, OSError, ValueError):
+            return set()
+        return {
+            file.file_path.relative_to(revision.snapshot_path).as_posix()
+            for repository in repositories
+            if (repository.repo_type, repository.repo_id) == ("model", self._id)
+            for revision in repository.revisions
+            if "main" in revision.refs
+            for file in revision.files
+        }
+
+    def _download(self, names: Iterable[str]) -> list[Path]:
+        import huggingface_hub
+        from tqdm import tqdm
+
+        class NoBar(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{**options, "disable": True})
+
+        options: dict[str, Any] = {"local_files_only": self._offline, "tqdm_class": None if self._progress else NoBar}
+        try:
+            return [Path(huggingface_hub.hf_hub_download(self._id, name, **options)) for name in names]
+        except Exception as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> TernaryError:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            cause = "the repository is gated: accept its terms on the hub, and log in with `hf auth login`"
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            cause = "there is no such repository (for a private one, log in with `hf auth login`)"
+        else:
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+        return TernaryError(f"cannot download {self._source}: {cause}")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
