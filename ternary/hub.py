@@ -98,7 +98,7 @@ class _Repository:
         import huggingface_hub
 
         try:
-            repositories = huggingface_hub.scan_cache_dir().repos
+            repositories = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos
         except (huggingface_hub.CacheNotFound, OSError, ValueError):
             return set()
         return {

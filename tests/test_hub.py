@@ -1,0 +1,137 @@
+"""`hf:` sources, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import huggingface_hub.constants
+import huggingface_hub.hf_api
+import pytest
+
+from ternary.errors import TernaryError
+from ternary.hub import resolve_checkpoint, resolve_model
+
+COMMIT = "c" * 40
+REPOSITORIES = {
+    "one": ["README.md", "mö del.gguf", "kernel_config.ini"],
+    "many": ["a.gguf", "b.gguf", "q/big-00001-of-00002.gguf", "q/big-00002-of-00002.gguf"],
+    "split": ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"],
+    "broken": ["m-00001-of-00002.gguf"],
+    "checkpoint": ["config.json", "model.safetensors", "tokenizer.json", "model.py", "onnx/model.onnx"],
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Each file's content is its name."""
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.requests.append((self.command, path))
+        _, name, action, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        if name not in REPOSITORIES:
+            gated = name == "gated"
+            return self.reply(403 if gated else 404, b"", {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"})
+        if action == "tree":
+            files = [{"type": "file", "path": file, "size": len(file), "oid": "0"} for file in REPOSITORIES[name]]
+            return self.reply(200, json.dumps(files).encode(), {})
+        content = "/".join(rest[1:]).encode()
+        return self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests = []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def beside(path):
+    return sorted(file.name for file in path.parent.iterdir())
+
+
+def test_a_local_path_never_causes_a_download(hub):
+    for resolve in (resolve_model, resolve_checkpoint):
+        assert resolve("owner/one") == resolve(Path("owner/one")) == Path("owner/one")
+    assert hub.requests == []
+
+
+def test_the_only_gguf_comes_with_its_tile_sizes_silently_and_once(hub, capfd):
+    path = resolve_model("hf:owner/one")
+    assert path.read_text(encoding="utf-8") == "mö del.gguf" and beside(path) == ["kernel_config.ini", "mö del.gguf"]
+    assert capfd.readouterr() == ("", "")
+    hub.requests.clear()
+    assert resolve_model("hf:owner/one/mö del.gguf") == path
+    assert not [url for method, url in hub.requests if method == "GET" and "/resolve/" in url]
+
+
+@pytest.mark.parametrize("source", ["split", "many/q", "many/q/big-00002-of-00002.gguf"])
+def test_all_parts_of_a_split_file(source):
+    path = resolve_model(f"hf:owner/{source}")
+    assert path.name.endswith("-00001-of-00002.gguf") and len(beside(path)) == 2
+
+
+def test_the_cache_serves_when_the_hub_is_out_of_reach(monkeypatch):
+    path = resolve_model("hf:owner/many/b.gguf")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model("hf:owner/many/b.gguf") == path
+    with pytest.raises(TernaryError, match="only the cache was searched"):
+        resolve_model("hf:owner/many/a.gguf")
+    with pytest.raises(TernaryError, match="cannot download hf:owner/one"):
+        resolve_model("hf:owner/one")
+
+
+def test_a_checkpoint_brings_only_what_conversion_reads():
+    folder = resolve_checkpoint("hf:owner/checkpoint")
+    assert beside(folder / "config.json") == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert resolve_checkpoint("hf:owner/many/a.gguf").name == "a.gguf"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("hf:owner/many", r"several models.*a\.gguf, b\.gguf, q/big-00001-of-00002\.gguf$"),
+        ("hf:owner/many/c.gguf", r"no GGUF file c\.gguf; it has a\.gguf"),
+        ("hf:owner/checkpoint", "ternary convert hf:owner/checkpoint"),
+        ("hf:owner/broken", r"m-00002-of-00002\.gguf is missing"),
+        ("hf:owner/absent", "no such repository"),
+        ("hf:owner/gated", "is gated"),
+        ("hf:owner", "not of the form"),
+        ("hf:owner/one/../x.gguf", "not of the form"),
+    ],
+)
+def test_errors_name_the_cause_and_download_nothing(source, cause, hub):
+    with pytest.raises(TernaryError, match=cause):
+        resolve_model(source)
+    assert not [url for _, url in hub.requests if "/resolve/" in url]
