@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ ORDINARY = {
 
 @pytest.fixture(scope="module")
 def encode():
-    return Tokenizer(GGUFFile(DEMO).metadata).encode
+    return partial(Tokenizer(GGUFFile(DEMO).metadata).encode, add_bos=False)
 
 
 @pytest.mark.parametrize("period", [1, 2, 3, 7, 8, 16, 19, 24, 25, 64, 100, 512, 1024])
@@ -147,3 +148,24 @@ def test_escape_waits_for_a_loop_then_leaves_it_and_its_respellings(margin):
 
 def test_escape_works_without_a_tokenizer():
     assert find_loop(write(None, True, 8)[96:]) is None
+
+
+@pytest.mark.parametrize("cycle", [[b"!"], [b"\n"], [b""], [b"ha"], [b" 0", b","], ["很".encode(), "好".encode()]])
+def test_escape_also_lowers_cycles_without_words(cycle):
+    detector = LoopDetector()
+    for step in range(96):
+        detector.push(step % len(cycle))
+    logits = Escape(detector, cycle.__getitem__)(Candidates(np.arange(3), np.zeros(3, np.float32)), []).logits
+    assert logits[0] < -20
+    assert logits[1:].tolist() == [0, 0]
+
+
+def test_escape_does_not_break_off_inside_a_word():
+    pieces = [*WORDS[:10], b" beauti", b"ful"]
+    detector = LoopDetector()
+    escape = Escape(detector, pieces.__getitem__)
+    for token in [*list(range(12)) * 8, 3, 1, 9, 10]:
+        detector.push(token)
+    assert escape.touched([]).tolist() == []
+    detector.push(11)
+    assert escape.touched([]).tolist() == [0]

@@ -10,33 +10,42 @@ from ternary.loops.detector import LoopDetector
 from ternary.sampling import Candidates, Piece
 
 # Lengths are in bytes of folded text, which makes them the same for every vocabulary.
-SHORTEST_ECHO = 10
-LONGEST_ECHO = 160
-PENALTY_PER_BYTE = 0.05
+SHORTEST_ECHO, LONGEST_ECHO = 8, 160
+PENALTY_PER_BYTE = 0.1
 COPIES_WEIGHED = 16
-# Breaking off inside a word misspells it, so that waits until an echo is this long (some scripts have no spaces).
-ECHO_INSIDE_WORD = 96
 REACH = 16384
+# Breaking off inside a word misspells it, so that waits until an echo is this long or overlaps its copy.
+ECHO_INSIDE_WORD = 96
+# Punctuation and spaces are left to the model, unless more tokens of them than this come in a row.
+FREE_MARKS = 4
 # Models differ in how sure they are of a loop, so the penalty rises while it is overruled and then eases off.
 RISE, EASE, MOST_PRESSURE = 1.15, 0.98, 1e6
+
+MARKS = re.compile(rb"[^a-z0-9\x80-\xff]")
+NUMBER = re.compile(rb"\d+")
+# Chinese and Japanese have no spaces, so each of their characters (first byte E3 to E9) may start a word.
+CONTINUES_WORD = re.compile(rb"[A-Za-z\x80-\xe2\xea-\xff]")
+ENDS_IN_LETTER = re.compile(rb"[A-Za-z\x80-\xff]\Z")
 
 
 class Escape:
     """Does nothing until `detector` has seen a loop. From then on it lowers the tokens that would echo earlier text.
 
     The penalty grows with the echo's length and with the number of earlier copies, so the text turns off where the
-    model has a good alternative. Echoes are found in folded text, where case, spacing, the values of numbers and token
-    boundaries do not count: a respelling is still an echo.
+    model has a good alternative. Echoes are found in folded text, where case, spacing, punctuation, the values of
+    numbers and token boundaries do not count: a respelling is still an echo.
     """
 
     def __init__(self, detector: LoopDetector, piece: Piece | None) -> None:
         self._detector = detector
-        self._piece = piece
+        self._piece = piece or _stand_in_piece
         self._read = 0
         self._text = bytearray()
+        # By offset in the text: the folded token that starts there, and whether it continues a word.
         self._token_at: dict[int, tuple[bytes, bool]] = {}
         self._spellings: defaultdict[bytes, set[int]] = defaultdict(set)
         self._in_word = False
+        self._marks = 0
         self._pressure = 1.0
         self._ids = np.empty(0, dtype=np.int64)
         self._amounts = np.empty(0)
@@ -53,23 +62,27 @@ class Escape:
         tokens = self._detector.tokens
         if self._detector.first_loop is None or self._read == len(tokens):
             return
-        self._pressure = min(max(self._pressure * (RISE if tokens[-1] in self._ids else EASE), 1), MOST_PRESSURE)
+        overruled = tokens[-1] in self._ids
+        self._pressure = min(max(self._pressure * (RISE if overruled else EASE), 1), MOST_PRESSURE)
         for token in tokens[self._read :]:
-            self._append(int(token))
+            self._append(token)
         self._read = len(tokens)
         penalties = {token: amount for folded, amount in self._echoes().items() for token in self._spellings[folded]}
         self._ids = np.array(list(penalties), dtype=np.int64)
         self._amounts = np.array(list(penalties.values())) * self._pressure
 
     def _append(self, token: int) -> None:
-        # Without a tokenizer, each id stands for a short word of its own.
-        piece = self._piece(token) if self._piece else b""
-        folded = re.sub(rb"\d+", b"0", b"".join(piece.lower().split())) or piece[:1] or b"\xff" + token.to_bytes(4)
-        inside_word = self._in_word and _is_letter(piece[:1])
-        self._token_at[len(self._text)] = folded, inside_word
-        self._spellings[folded].add(token)
-        self._text += folded
-        self._in_word = _is_letter(piece[-1:])
+        piece = self._piece(token)
+        folded = NUMBER.sub(b"0", MARKS.sub(b"", piece.lower()))
+        inside_word = self._in_word and bool(CONTINUES_WORD.match(piece))
+        self._in_word = bool(ENDS_IN_LETTER.search(piece))
+        self._marks = 0 if folded else self._marks + 1
+        if self._marks > FREE_MARKS:
+            folded = piece.strip() or b" "
+        if folded:
+            self._token_at[len(self._text)] = folded, inside_word
+            self._spellings[folded].add(token)
+            self._text += folded
 
     def _echoes(self) -> dict[bytes, float]:
         """The penalty for each folded token that followed an earlier copy of the text's end."""
@@ -87,10 +100,11 @@ class Escape:
             while length < most and text[end - length - 1] == text[-length - 1]:
                 length += 1
             folded, inside_word = self._token_at[end]
-            if not inside_word or length >= ECHO_INSIDE_WORD:
+            if not inside_word or length >= min(ECHO_INSIDE_WORD, len(text) - end):
                 penalties[folded] += PENALTY_PER_BYTE * length
         return penalties
 
 
-def _is_letter(byte: bytes) -> bool:
-    return byte.isalpha() or byte >= b"\x80"
+def _stand_in_piece(token: int) -> bytes:
+    """Without a tokenizer, each id stands for a word of its own, in bytes that folding leaves alone."""
+    return b" " + bytes(0x80 | token >> shift & 0x7F for shift in (0, 7, 14))
