@@ -54,6 +54,8 @@ def write_gguf(
         temporary.replace(path)
     except OSError as error:
         raise GGUFError(f"cannot write {path}: {error.strerror or error}") from None
+    except UnicodeEncodeError as error:
+        raise GGUFError(f"cannot write {path}: its metadata holds text that is not Unicode ({error.reason})") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()

@@ -92,6 +92,8 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
     path.write_bytes(b"precious")
     with pytest.raises(GGUFError, match="already exists"):
         write_gguf(path, {}, [])
+    with pytest.raises(GGUFError, match="not Unicode"):
+        write_gguf(path, {"half a pair": "\ud800"}, [], overwrite=True)
     with pytest.raises(KeyboardInterrupt):
         write_gguf(path, {}, [NewTensor("w", (8,), TYPES["F32"], interrupted())], overwrite=True)
     with pytest.raises(GGUFError, match="4 bytes instead of 32"):
