@@ -168,4 +168,4 @@ def test_escape_does_not_break_off_inside_a_word():
         detector.push(token)
     assert escape.touched([]).tolist() == []
     detector.push(11)
-    assert escape.touched([]).tolist() == [0]
+    assert set(escape.touched([]).tolist()) == {0, 3}  # both have followed this word
