@@ -4,7 +4,8 @@ import contextlib
 import math
 import os
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ggufio.header import DEFAULT_ALIGNMENT, ValueType, ValueTypes
 from ggufio.strings import StringArray
 from ggufio.types import TensorType
 
+_DESCRIPTORS = Path("/proc/self/fd")
 _BY_DTYPE = {kind.name.lower(): kind for kind in ValueType}
 
 
@@ -40,16 +42,9 @@ def write_gguf(
     temporary = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         check_destination(path, overwrite)
-        _write_header(temporary, metadata, value_types or {}, tensors, sizes)
-        with temporary.open("ab") as file:
-            file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
-            for tensor, size in zip(tensors, sizes, strict=True):
-                written = sum(file.write(piece.ravel().view(np.uint8).data) for piece in tensor.pieces)
-                if written != size:
-                    raise GGUFError(f"tensor {tensor.name} has {written:,} bytes instead of {size:,}")
-                file.write(bytes(-size % DEFAULT_ALIGNMENT))
-            file.flush()
-            os.fsync(file.fileno())  # or a crash soon after could leave the final name on missing bytes
+        with _named_when_whole(temporary) as unfinished:
+            _write_header(unfinished, metadata, value_types or {}, tensors, sizes)
+            _append_tensors(unfinished, tensors, sizes)
         check_destination(path, overwrite)
         temporary.replace(path)
     except OSError as error:
@@ -68,6 +63,39 @@ def check_destination(path: Path, overwrite: bool) -> None:
         raise GGUFError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
     if os.path.lexists(path) and not overwrite:
         raise GGUFError(f"{path} already exists: choose another name, or replace it with --force")
+
+
+@contextlib.contextmanager
+def _named_when_whole(path: Path) -> Iterator[Path]:
+    """Where to write `path`. On Linux the file has no name until then, so that even a killed process leaves nothing."""
+    descriptor = None
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
+        with contextlib.suppress(OSError):  # not every file system has nameless files
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    if descriptor is None:
+        yield path
+        return
+    nameless = _DESCRIPTORS / str(descriptor)
+    try:
+        yield nameless
+        try:
+            os.link(nameless, path, src_dir_fd=descriptor)  # Python follows the link only when given a descriptor
+        except OSError:
+            shutil.copyfile(nameless, path)
+    finally:
+        os.close(descriptor)
+
+
+def _append_tensors(path: Path, tensors: Sequence[NewTensor], sizes: list[int]) -> None:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
+        for tensor, size in zip(tensors, sizes, strict=True):
+            written = sum(file.write(piece.ravel().view(np.uint8).data) for piece in tensor.pieces)
+            if written != size:
+                raise GGUFError(f"tensor {tensor.name} has {written:,} bytes instead of {size:,}")
+            file.write(bytes(-size % DEFAULT_ALIGNMENT))
+        file.flush()
+        os.fsync(file.fileno())  # or a crash soon after could leave the final name on missing bytes
 
 
 def _nbytes(tensor: NewTensor) -> int:

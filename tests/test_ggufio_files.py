@@ -83,7 +83,25 @@ def test_written_metadata_reads_back_and_copies_with_its_types(tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
-def test_a_failed_write_leaves_what_was_there(tmp_path):
+def test_an_unfinished_file_has_no_name_for_a_kill_to_leave_behind(tmp_path):
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_RDWR))
+    except (AttributeError, OSError):
+        pytest.skip("needs a Linux file system with nameless files")
+
+    def pieces():
+        yield np.ones(8, np.float32)
+        assert not list(tmp_path.iterdir())
+
+    write_gguf(tmp_path / "a.gguf", {}, [NewTensor("w", (8,), TYPES["F32"], pieces())])
+    assert GGUFFile(tmp_path / "a.gguf").tensors["w"].floats().sum() == 8
+
+
+@pytest.mark.parametrize("has_nameless_files", [True, False])
+def test_a_failed_write_leaves_what_was_there(has_nameless_files, tmp_path, monkeypatch):
+    if not has_nameless_files:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+
     def interrupted():
         yield np.zeros(4, np.float32)
         raise KeyboardInterrupt
@@ -99,6 +117,8 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
     with pytest.raises(GGUFError, match="4 bytes instead of 32"):
         write_gguf(path, {}, [NewTensor("w", (8,), TYPES["F32"], [np.zeros(1, np.float32)])], overwrite=True)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"precious"
+    write_gguf(path, {"new": 1}, [], overwrite=True)
+    assert list(tmp_path.iterdir()) == [path] and GGUFFile(path).metadata["new"] == 1
 
 
 @pytest.mark.parametrize("is_last", [False, True])
