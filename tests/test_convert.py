@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 import ternary.convert.model
 from ggufio import GGUFFile
 from ternary.convert import convert
+from ternary.convert.model import BITNET_KEY
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
 
@@ -96,6 +97,7 @@ def test_a_float_model_is_not_ternarized(type_name, tmp_path, capfd):
     expected = gguf.quantize(weights[UP], gguf.GGMLQuantizationType[type_name.upper()])
     assert file.tensors["blk.0.ffn_up.weight"].data.tobytes() == expected.tobytes()
     assert np.array_equal(file.tensors["output_norm.weight"].floats(), weights["model.norm.weight"])
+    assert BITNET_KEY not in file.metadata
     assert "output.weight" not in file.tensors and capfd.readouterr() == ("", "")
 
 
@@ -104,7 +106,7 @@ def test_master_weights_are_rounded_as_in_training(type_name, tmp_path):
     weights = make_weights()
     file = converted(checkpoint(tmp_path, weights, weight_bits=1), type_name, tmp_path)
     tensor = file.tensors["blk.0.ffn_up.weight"]
-    assert tensor.type.name == type_name.upper()
+    assert tensor.type.name == type_name.upper() and file.metadata[BITNET_KEY] is True
     np.testing.assert_allclose(tensor.floats(), trits(weights[UP]) * np.abs(weights[UP]).mean(), rtol=2**-11)
 
 
@@ -156,7 +158,7 @@ def test_gguf_to_gguf_and_back(tmp_path):
     there = converted(TINY_BITNET, "tq1_0", tmp_path)
     back = converted(converted(there.path, "q4_0", tmp_path).path, "i2_s", tmp_path)
     assert (there.metadata["general.file_type"], back.metadata["general.file_type"]) == (36, 40)
-    assert back.value_types == original.value_types
+    assert back.value_types.items() >= original.value_types.items() and there.metadata[BITNET_KEY] is True
     assert back.tensors["token_embd.weight"].type.name == "Q8_0"  # kept, once it is quantized
     for name, tensor in original.tensors.items():
         if name.startswith("blk."):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ternary.convert.architecture import Architecture, Slot
-from ternary.convert.model import Model, ReadRows, Weights, row_ranges
+from ternary.convert.model import BITNET_KEY, Model, ReadRows, Weights, row_ranges
 from ternary.convert.settings import Settings
 from ternary.convert.shards import StoredTensor, list_tensors
 from ternary.convert.vocabulary import tokenizer_metadata
@@ -29,6 +29,8 @@ def read_checkpoint(folder: Path) -> Model:
         if not (is_tied and _are_equal(head, weights[0])):
             weights.append(head)
     reader.check_all_taken()
+    if reader.is_bitnet:
+        metadata[BITNET_KEY] = True
     divisors = architecture.frequency_divisors()
     if divisors is not None:
         weights.append(Weights("rope_freqs.weight", divisors.shape, lambda start, stop: divisors))
@@ -58,7 +60,7 @@ class _WeightReader:
         self._scale_multiplies = quantization.get("linear_class", str, "bitlinear") == "autobitlinear"
         self._kept_in_float = [str(name) for name in quantization.get("modules_to_not_convert", list, [])]
         self._always_rounds = "quant_method" in quantization.values or "weight_bits" in config.values
-        self._is_bitnet = self._always_rounds or config.values["model_type"] == "bitnet"
+        self.is_bitnet = self._always_rounds or config.values["model_type"] == "bitnet"
 
     def take(self, slot: Slot) -> Weights:
         tensor = self._left.pop(f"{slot.module}.weight", None)
@@ -89,7 +91,7 @@ class _WeightReader:
 
     def _holds_master_weights(self, slot: Slot) -> bool:
         kept = any(f".{name}." in f".{slot.module}." for name in self._kept_in_float)
-        return self._is_bitnet and slot.name.startswith("blk.") and len(slot.shape) == 2 and not kept
+        return self.is_bitnet and slot.name.startswith("blk.") and len(slot.shape) == 2 and not kept
 
     def _scale_of(self, tensor: StoredTensor) -> np.float32:
         if any(size != 1 for size in tensor.shape):

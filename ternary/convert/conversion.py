@@ -12,7 +12,7 @@ from tqdm import tqdm
 from ggufio import GGUFError, GGUFFile, TensorType
 from ggufio.writer import NewTensor, check_destination, write_gguf
 from ternary.convert.checkpoint import read_checkpoint
-from ternary.convert.model import Model, Weights
+from ternary.convert.model import BITNET_KEY, Model, Weights
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
 from ternary.errors import TernaryError
 from ternary.hub import resolve_checkpoint
@@ -91,4 +91,5 @@ def _read_gguf(file: GGUFFile) -> Model:
         if len(tensor.shape) > 2:
             raise TernaryError(f"tensor {tensor.name} has {len(tensor.shape)} dimensions; only 1 or 2 convert")
     weights = [Weights(t.name, t.shape, t.floats, t.tiles.rows if t.tiles else 1, t) for t in file.tensors.values()]
-    return Model(file.metadata, weights, file.value_types)
+    is_bitnet = any(tensor.type.levels and not tensor.type.group for tensor in file.tensors.values())
+    return Model(file.metadata | {BITNET_KEY: True} if is_bitnet else file.metadata, weights, file.value_types)
