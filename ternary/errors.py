@@ -1,5 +1,30 @@
-"""The error that users of the package catch."""
+"""The errors that users of the package catch."""
+
+import contextlib
+from collections.abc import Iterator
 
 
 class TernaryError(Exception):
     """A file, option or input that cannot be used. The message is one line and names the cause."""
+
+
+class ModelError(TernaryError):
+    """The model computed something unusable, whatever it was asked."""
+
+
+class ClosedError(TernaryError):
+    def __init__(self, message: str = "the model is closed") -> None:
+        super().__init__(message)
+
+
+@contextlib.contextmanager
+def translated_errors() -> Iterator[None]:
+    """Report a bad file, or a model too large for this computer, as a TernaryError."""
+    from ggufio import GGUFError
+
+    try:
+        yield
+    except GGUFError as error:
+        raise TernaryError(str(error)) from None
+    except MemoryError as error:
+        raise TernaryError(f"there is not enough memory; a smaller context needs less ({error})") from None

@@ -85,6 +85,13 @@ class Tokenizer:
             ids += [part] if isinstance(part, int) else self.encode_plain(part, starts_text=True)
         return self.with_bos(ids) if add_bos else ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of a text that follows another, so with no BOS and no dummy space."""
+        ids: list[int] = []
+        for part in self.split(text, special=False):
+            ids += [part] if isinstance(part, int) else self.encode_plain(part, starts_text=bool(ids))
+        return ids
+
     def split(self, text: str, *, special: bool) -> list[str | int]:
         """Cut a text at its user-defined tokens, and with `special` at its control tokens, which become ids."""
         _check_text(text)

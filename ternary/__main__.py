@@ -1,0 +1,3 @@
+from ternary.cli import main
+
+main()

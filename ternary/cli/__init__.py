@@ -1,0 +1,63 @@
+"""The `ternary` command. Commands import the engine only when they run, so that help is instant."""
+
+import io
+import os
+import sys
+
+import click
+
+from ternary.cli import bench, chat, evaluate, files, run, serve, terminal
+from ternary.errors import TernaryError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="ternary-llm")
+def ternary() -> None:
+    """Run ternary and low-bit language models on the CPU."""
+
+
+for command in (
+    run.run,
+    chat.chat,
+    serve.serve,
+    evaluate.perplexity,
+    evaluate.embed,
+    bench.bench,
+    files.inspect,
+    files.tokenize,
+    files.convert,
+):
+    ternary.add_command(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    terminal.show_progress()
+    sys.exit(_exit_code())
+
+
+def _exit_code() -> int:
+    """click's own `main` is not used, as it treats Ctrl-C and a closed pipe as failures."""
+    try:
+        with ternary.make_context("ternary", sys.argv[1:]) as context:
+            ternary.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as request:
+        return request.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        terminal.note(f"error: {error.format_message()}")
+        return error.exit_code
+    except KeyboardInterrupt:
+        terminal.note("")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+    except (TernaryError, OSError) as error:
+        terminal.note(f"error: {' '.join(str(error).splitlines())}")
+        return 1
+    return 0

@@ -1,0 +1,75 @@
+"""`ternary chat`"""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ternary.cli import options, terminal
+from ternary.errors import TernaryError
+
+if TYPE_CHECKING:
+    from ternary import LLM
+
+
+@click.command(cls=options.Command)
+@options.model
+@options.context
+@options.prompt
+@options.chat_template
+@options.generation
+def chat(**values: Any) -> None:
+    """Talk with a model. -p or -f gives the system prompt."""
+    system, settings = options.take_prompt(values), options.take_generation(values)
+    converse(options.load_model(values), system, settings)
+
+
+def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
+    llm.loaded.chat_template  # noqa: B018 - a model without one fails here, before the user has typed
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):  # Windows has none, but its console edits lines itself
+            import readline  # noqa: F401
+        terminal.note(
+            f"{terminal.describe_engine(llm)}. Ctrl-C stops a reply; Ctrl-{'Z' if sys.platform == 'win32' else 'D'} leaves."
+        )
+    else:
+        sys.stdin = click.get_text_stream("stdin", encoding="utf-8-sig", errors="surrogateescape")
+    opening = [{"role": "system", "content": system}] if system else []
+    turns: list[dict[str, str]] = []
+    while True:
+        try:
+            line = input("> " if interactive else "").removesuffix("\r")
+            if line.strip():
+                _take_turn(llm, opening, turns, line, settings)
+        except EOFError:
+            terminal.write("\n" * interactive)
+            return
+        except (KeyboardInterrupt, TernaryError) as error:
+            if not interactive:
+                raise
+            terminal.note(f"error: {error}" if isinstance(error, TernaryError) else "")
+
+
+def _take_turn(
+    llm: "LLM", opening: list[dict[str, str]], turns: list[dict[str, str]], line: str, settings: options.Values
+) -> None:
+    question, pieces = {"role": "user", "content": line}, []
+    with llm.chat([*opening, *turns, question], stream=True, **settings) as stream:
+        if stream.dropped_messages:
+            del turns[: stream.dropped_messages]
+            terminal.note(f"the context is full, so the oldest {stream.dropped_messages} messages were dropped")
+        try:
+            for piece in stream:
+                pieces.append(piece)
+                terminal.write(piece)
+        finally:  # an interrupted reply stays as far as it was shown
+            turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+        result = stream.wait()
+    terminal.write("\n")
+    terminal.report_loop(llm, result, settings["on_loop"])
+    if result.finish_reason in ("context", "length"):
+        terminal.note(
+            f"the reply was cut short by {'-n' if result.finish_reason == 'length' else 'the end of the context'}"
+        )

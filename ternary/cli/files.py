@@ -1,0 +1,91 @@
+"""`ternary inspect`, `ternary tokenize` and `ternary convert`"""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ternary.cli import options, terminal
+from ternary.errors import translated_errors
+
+if TYPE_CHECKING:
+    from ggufio import GGUFFile
+
+
+def _open(model: str, **layout: Any) -> "GGUFFile":
+    from ggufio import GGUFFile
+    from ternary.hub import resolve_model
+
+    with translated_errors():
+        return click.get_current_context().with_resource(GGUFFile(resolve_model(model, progress=True), **layout))
+
+
+@click.command(cls=options.Command)
+@click.argument("model")
+@options.file_layout
+@options.as_json
+def inspect(model: str, as_json: bool, **layout: Any) -> None:
+    """Show what a file holds, and whether it can run."""
+    from ternary.inspection import describe
+
+    report = describe(_open(model, **layout))
+    if as_json:
+        return terminal.write_json(report)
+    lines = [
+        ("name", report["name"]),
+        ("architecture", report["architecture"]),
+        ("shape", ", ".join(f"{name} {value}" for name, value in report["shape"].items() if value is not None)),
+        ("weights", f"{report['weights']:,} at {report['bits_per_weight']:.2f} bits per weight"),
+        *(
+            (f"  {name}", f"{kind['tensors']} tensors, {kind['weights']:,} at {kind['bits_per_weight']:.2f} bits")
+            for name, kind in report["types"].items()
+        ),
+    ]
+    if memory := report["memory"]:
+        weights, cache = (f"{memory[key] / 1e6:,.0f} MB" for key in ("weights_bytes", "kv_cache_bytes"))
+        lines.append(("memory", f"{weights} of weights, and {cache} for a full context of {memory['context']}"))
+    lines += [("put right", repair) for repair in report["repairs"]]
+    lines.append(("can run", "yes" if report["can_run"] else f"no: {report['problem']}"))
+    for label, value in lines:
+        if value:  # a file's own strings must not drive the terminal
+            terminal.write(f"{label:<14}{''.join(c if c.isprintable() else '?' for c in str(value))}\n")
+
+
+@click.command(cls=options.Command)
+@options.model_path
+@options.prompt
+@click.option("--bos/--no-bos", default=True, help="Start with BOS, if the model uses one. [on]")
+@click.option("--special/--no-special", default=True, help="Whether the text may spell control tokens. [it may]")
+@options.as_json
+def tokenize(model: str, bos: bool, special: bool, as_json: bool, **values: Any) -> None:
+    """Show the tokens that `run` would make of a prompt."""
+    from ternary.tokenizer import Tokenizer
+
+    text = options.take_prompt(values)
+    if text is None:
+        raise click.UsageError("there is no text to tokenize: give -p or -f")
+    tokenizer = Tokenizer(_open(model).metadata)
+    ids = tokenizer.encode(text, add_bos=bos, special=special)
+    if as_json:
+        return terminal.write_json(ids)
+    pieces = (tokenizer.spelling(token).decode(errors="backslashreplace") for token in ids)
+    terminal.write("".join(f"{token:>7} {piece!r}\n" for token, piece in zip(ids, pieces, strict=True)))
+
+
+@click.command(cls=options.Command)
+@click.argument("checkpoint")
+@click.option("-o", "--output", required=True, metavar="FILE", help="The GGUF file to write.")
+@click.option(
+    "--type",
+    "type_name",
+    required=True,
+    type=click.Choice(["i2_s", "tq1_0", "tq2_0", "q8_0", "q4_0", "f16"], case_sensitive=False),
+    help="How to store the layers' matrices.",
+)
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@options.file_layout
+def convert(checkpoint: str, output: str, type_name: str, **settings: Any) -> None:
+    """Write a GGUF from a Hugging Face folder, hf:owner/repo, or another GGUF."""
+    from ternary.convert import convert
+
+    convert(checkpoint, output, type_name, progress=True, **settings)
+    terminal.note(f"wrote {output}")

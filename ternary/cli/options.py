@@ -1,0 +1,185 @@
+"""Options that several commands share, with llama.cpp's names."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ternary.cli import terminal
+from ternary.errors import TernaryError
+
+if TYPE_CHECKING:
+    from ternary import LLM
+
+Decorator = Callable[[Any], Any]
+Values = dict[str, Any]
+MAX_TEXT_CHARACTERS = 1 << 28
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
+
+
+class Command(click.Command):
+    """Refuses llama.cpp's other flags by name, where click would read `-fa` as `-f a`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
+        takes_value = {name: not option.is_flag for option in options for name in option.opts + option.secondary_opts}
+        remaining = iter(args)
+        for argument in remaining:
+            if argument not in takes_value and re.fullmatch(r"-[a-z][a-z-]+", argument):
+                raise click.NoSuchOption(argument, ctx=ctx)
+            if takes_value.get(argument):
+                next(remaining, None)
+        return super().parse_args(ctx, args)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+model_path = click.option("-m", "--model", required=True, help="A GGUF file, or hf:owner/repo[/file].")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+file_layout = together(
+    click.option("--kernel-config", metavar="FILE", help="bitnet.cpp's kernel_config.ini, for TL1 and TL2 tile sizes."),
+    click.option(
+        "--i2s-layout", type=click.Choice(["x86", "arm"]), default="x86", help="Where an i2_s file was quantized. [x86]"
+    ),
+)
+model = together(
+    model_path,
+    click.option("-t", "--threads", "n_threads", type=int, help="Threads. [the physical cores]"),
+    click.option("--full-head", is_flag=True, help="Compute every logit, rather than screening the output head."),
+    file_layout,
+)
+context = click.option("-c", "--ctx-size", "n_ctx", type=int, help="Context size; 0 is the model's own. [up to 4096]")
+chat_template = click.option(
+    "--chat-template",
+    "--chat-template-file",
+    metavar="TEMPLATE",
+    help="A Jinja chat template, or a file that holds one.",
+)
+draft = click.option("--draft/--no-draft", default=True, help="Check guessed tokens in one pass; same output. [on]")
+prompt = together(
+    click.option("-p", "--prompt", help="The text."),
+    click.option("-f", "--file", metavar="FILE", help="A UTF-8 file that holds the text; - is standard input."),
+    click.option("-e", "--escape/--no-escape", help=r"Read \n, \t and the like in -p and -r as escapes."),
+)
+generation = together(
+    click.option("-n", "--n-predict", "--predict", "max_tokens", type=int, help="Most tokens to write. [no limit]"),
+    click.option("-s", "--seed", type=int, help="Repeats a run exactly. [-1, random]"),
+    click.option("--temp", "-temp", "--temperature", "temperature", type=float, help="0 is greedy. [0.8]"),
+    click.option("--top-k", type=int, help="0 is off. [40]"),
+    click.option("--top-p", type=float, help="1 is off. [0.95]"),
+    click.option("--min-p", type=float, help="0 is off. [0.05]"),
+    click.option("--typical", "--typical-p", "typical_p", type=float, help="[1, off]"),
+    click.option("--repeat-penalty", type=float, help="[1, off]"),
+    click.option("--frequency-penalty", type=float, help="[0, off]"),
+    click.option("--presence-penalty", type=float, help="[0, off]"),
+    click.option("--repeat-last-n", type=int, help="Tokens that penalties look at; -1 is all. [64]"),
+    click.option("--dry-multiplier", type=float, help="[0, off]"),
+    click.option("--dry-base", type=float, help="[1.75]"),
+    click.option("--dry-allowed-length", type=int, help="[2]"),
+    click.option("--dry-penalty-last-n", type=int, help="[-1, all]"),
+    click.option(
+        "--dry-sequence-breaker", "dry_sequence_breakers", multiple=True, help="Replaces the defaults; or none."
+    ),
+    click.option("-l", "--logit-bias", multiple=True, metavar="ID(+/-)BIAS", help="For example 15043+1 or 15043-inf."),
+    click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="Stop before this text."),
+    click.option("--ignore-eos", is_flag=True, help="Never choose the end of the text."),
+    click.option(
+        "--on-loop",
+        type=click.Choice(["stop", "escape", "warn", "off"]),
+        default="stop",
+        help="What to do about a repetition loop. [stop]",
+    ),
+    click.option(
+        "-j", "--json-schema", metavar="SCHEMA", help="Write JSON that fits this schema, or the one in this file."
+    ),
+    draft,
+)
+
+
+def load_model(values: Values) -> "LLM":
+    """Takes the model's options out of `values`. The model is closed when the command ends."""
+    from ternary.hub import resolve_model
+    from ternary.llm import LLM
+
+    names = ("n_threads", "n_ctx", "n_parallel", "full_head", "kernel_config", "i2s_layout", "chat_template")
+    settings = {name: values.pop(name) for name in names if name in values}
+    if template := settings.get("chat_template"):
+        settings["chat_template"] = _text_or_file(template)
+    llm = LLM(resolve_model(values.pop("model"), progress=True), **settings)
+    if llm.n_threads < (settings["n_threads"] or 0):
+        terminal.note(f"-t {settings['n_threads']} lowered to {llm.n_threads}, the CPUs that this process may use")
+    return click.get_current_context().with_resource(llm)
+
+
+def take_prompt(values: Values) -> str | None:
+    text, file = values.pop("prompt"), values.pop("file")
+    if text is not None and file is not None:
+        raise click.UsageError("give -p or -f, not both")
+    if values.pop("escape"):
+        text = text and _unescaped(text)
+        values.update({"stop": [_unescaped(stop) for stop in values["stop"]]} if "stop" in values else {})
+    return text if file is None else read_text(file).removesuffix("\n")
+
+
+def take_generation(values: Values) -> Values:
+    """Checked keywords for `generate`, taken out of `values`."""
+    import dataclasses
+
+    from ternary.generation.options import GenerationOptions
+
+    taken = {field.name: values.pop(field.name, None) for field in dataclasses.fields(GenerationOptions)}
+    given = {name: value for name, value in taken.items() if value not in (None, ())}
+    for name, unset in (("seed", -1), ("max_tokens", -2)):
+        if given.get(name) == unset:
+            del given[name]
+    if "none" in given.get("dry_sequence_breakers", ()):
+        given["dry_sequence_breakers"] = ()
+    if "logit_bias" in given:
+        given["logit_bias"] = _logit_bias(given["logit_bias"])
+    if "json_schema" in given:
+        given["json_schema"] = _text_or_file(given["json_schema"])
+    GenerationOptions(**given)  # so that a bad value is reported before the model loads
+    return given
+
+
+def read_text(name: str) -> str:
+    try:
+        with open(0 if name == "-" else Path(name), encoding="utf-8-sig", closefd=name != "-") as file:
+            text = file.read(MAX_TEXT_CHARACTERS + 1)
+    except OSError as error:
+        raise TernaryError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise TernaryError(f"{name} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
+    if "\0" in text:
+        raise TernaryError(f"{name} is not UTF-8 text (it has NUL bytes, as UTF-16 does): save it as UTF-8")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise TernaryError(f"{name} has more than the limit of {MAX_TEXT_CHARACTERS} characters")
+    return text
+
+
+def _text_or_file(value: str) -> str:
+    """Templates and schemas always have a brace."""
+    return value if "{" in value and "}" in value and not value.endswith((".json", ".jinja")) else read_text(value)
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
+
+
+def _logit_bias(entries: tuple[str, ...]) -> dict[int, float]:
+    biases: dict[int, float] = {}
+    for entry in entries:
+        match = re.fullmatch(r"(\d{1,9})([+-](?:inf|\d+\.?\d*|\.\d+))", entry.strip())
+        if not match:
+            raise click.UsageError(f"--logit-bias takes an id, a sign and a number, such as 15043-1.5, not {entry!r}")
+        biases[int(match[1])] = biases.get(int(match[1]), 0) + float(match[2])
+    return biases

@@ -1,0 +1,1 @@
+"""The one generation loop, under the command line, the API and the server."""

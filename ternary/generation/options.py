@@ -1,0 +1,55 @@
+"""Everything that can be asked of one generation."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from ternary.errors import TernaryError
+from ternary.sampling import SamplingOptions
+from ternary.sampling.checks import check_integer
+
+OnLoop = Literal["stop", "escape", "warn", "off"]
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 4096
+MAX_ALTERNATIVES = 1000
+
+
+@dataclass(frozen=True)
+class GenerationOptions(SamplingOptions):
+    max_tokens: int | None = None  # None or -1: until the end of the text or of the context
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    on_loop: OnLoop = "stop"
+    logprobs: int | None = None  # how many alternatives to give beside each token's own log-probability
+    json_schema: Mapping[str, Any] | str | None = None
+    draft: bool = True
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "GenerationOptions":
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := next((name for name in keywords if name not in names), None):
+            raise TernaryError(f"{unknown!r} is not a generation option; those are {', '.join(names)}")
+        return cls(**keywords)
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, -1)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0)
+            if self.logprobs > MAX_ALTERNATIVES:
+                raise TernaryError(f"logprobs must be at most {MAX_ALTERNATIVES}, not {self.logprobs}")
+        if self.on_loop not in get_args(OnLoop):
+            raise TernaryError(f"on_loop must be one of {', '.join(get_args(OnLoop))}, not {self.on_loop!r}")
+        stops = self.stops
+        if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
+            raise TernaryError(f"stop must be a string or a list of at most {MAX_STOPS} strings")
+        if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise TernaryError(f"each stop string must have from 1 to {MAX_STOP_LENGTH} characters")
+        if self.json_schema is not None and self.ignore_eos:
+            raise TernaryError("ignore_eos cannot be used with a JSON schema, since a JSON value has to end")

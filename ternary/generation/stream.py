@@ -1,0 +1,68 @@
+"""The caller's side of a generation: waiting for it, or reading it as it comes."""
+
+import os
+import queue
+from collections.abc import Iterator
+from typing import Self
+
+from ternary.engine import POLL_SECONDS
+from ternary.errors import TernaryError
+from ternary.generation.results import Event, Progress, Result
+from ternary.generation.sequence import Generation
+
+
+class Stream(Iterator[str]):
+    """Pieces of text. Once they end, `result` is set. Closing or dropping a stream stops its generation."""
+
+    def __init__(self, generation: Generation, owner: object) -> None:
+        self.result: Result | None = None
+        self.prompt_tokens, self.dropped_messages = generation.prompt, generation.dropped_messages
+        self._generation, self._owner = generation, owner  # the model must outlive its streams
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._process, self._open = os.getpid(), True
+        generation.listener = self._events.put
+
+    def __next__(self) -> str:
+        try:
+            while self._open:
+                event = self._next_event()
+                if isinstance(event, BaseException):
+                    raise event
+                if isinstance(event, Result):
+                    self.result = event
+                    break
+                if isinstance(event, Progress) and event.text:
+                    return event.text
+        except BaseException:
+            self.close()
+            raise
+        self.close()
+        raise StopIteration
+
+    def wait(self) -> Result:
+        """Skip the rest of the text, and give the result."""
+        for _ in self:
+            pass
+        if self.result is None:
+            raise TernaryError("the stream was closed before it ended")
+        return self.result
+
+    def close(self) -> None:
+        self._open, self._owner = False, None
+        self._generation.cancel()
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _next_event(self) -> Event | None:
+        if self._process != os.getpid():
+            raise TernaryError("a stream cannot be continued after a fork")
+        try:
+            return self._events.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            return None

@@ -1,0 +1,122 @@
+"""From hidden states to logits: all of them, or only those that can be among the best, with the same values."""
+
+import numpy as np
+
+from ternary.errors import ModelError
+from ternary.kernels import memory
+from ternary.kernels.layout import DenseMatrix
+from ternary.kernels.pool import Pool
+from ternary.kernels.program import Product, Program
+from ternary.kernels.records import Combine
+from ternary.sampling import Candidates
+from ternary.weights import Weights
+
+HEAD_ROWS = 96  # hidden states at a time
+_MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fast
+_STRIPES = 1024
+
+
+def check_finite(values: np.ndarray) -> np.ndarray:
+    if not (np.isfinite(values.min()) and np.isfinite(values.max())):
+        raise ModelError("the model gave non-finite logits: the file's weights are corrupt, or overflow")
+    return values
+
+
+class Head:
+    """Holds one batch of hidden states, and computes for them only what is asked, once."""
+
+    def __init__(self, weights: Weights, pool: Pool) -> None:
+        matrix, self._screen = weights.head, weights.screen
+        self.vocabulary = matrix.rows
+        self.rescored = 0  # rows computed exactly after screening, for measurement
+        self._count = 0
+        self._has_logits = False
+        self._offsets: np.ndarray | None = None
+        self._ids = np.arange(matrix.rows)
+        self._hidden, self._logits = memory.rows(HEAD_ROWS, matrix.columns), memory.rows(HEAD_ROWS, matrix.rows)
+        self._whole, self._bound, self._rescore = (Program(pool, HEAD_ROWS) for _ in range(3))
+        self._whole.linear(self._hidden, [Product(matrix, self._logits)])
+        if self._screen:
+            assert isinstance(matrix, DenseMatrix)
+            self._rotated = memory.rows(HEAD_ROWS, self._screen.matrix.columns)
+            self._bounds = memory.rows(HEAD_ROWS, matrix.rows)
+            self._bound.linear(self._rotated, [Product(self._screen.matrix, self._bounds, Combine.ADD)])
+            self._one, self._exact = memory.rows(1, matrix.columns), memory.rows(1, matrix.rows)
+            self._picks = memory.zeros(matrix.rows, np.int64)
+            self._rescore.picked_rows(self._one, matrix, self._picks, self._exact)
+            self._rescore_arguments = self._rescore.arguments(0, "dense")
+
+    def compile(self) -> None:
+        for program in (self._whole, self._bound, self._rescore):
+            program.load(1)
+
+    def take(self, hidden: np.ndarray) -> None:
+        self._count, self._has_logits, self._offsets = len(hidden), False, None
+        self._hidden[: len(hidden)] = hidden
+
+    def logits(self, row: int) -> np.ndarray:
+        """Every logit for one hidden state, valid until the next `take`."""
+        if not self._has_logits:
+            self._whole.run(self._count)
+            self._has_logits = True
+        return check_finite(self._logits[row])
+
+    def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Candidates:
+        """Exact logits in order of id, among the `allowed`. With `needs`, at least its ids and the k best others."""
+        if needs and self._screen and not self._has_logits and (found := self._screened(row, *needs, allowed)):
+            return found
+        if allowed is None:
+            return Candidates(self._ids, self.logits(row))
+        return Candidates(self._ids[allowed], self.logits(row)[allowed])
+
+    def _screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Candidates | None:
+        limit = self.vocabulary * _MOST_RESCORED
+        if 2 * k + len(touched) > limit or not np.isfinite(self._hidden[row]).all():
+            return None
+        bounds, offset = self._upper_bounds(row)
+        if allowed is not None or len(touched):
+            bounds = bounds.copy() if allowed is None else np.where(allowed, bounds, np.float32(-np.inf))
+            bounds[touched] = -np.inf
+            touched = touched if allowed is None else touched[allowed[touched]]
+        # The likeliest rows first: the k-th best of their exact logits is what every other row must be able to reach.
+        level = max(_reached_by(bounds, 2 * k), np.finfo(np.float32).min)
+        ids = np.flatnonzero(bounds >= level)
+        if not 0 < len(ids) <= limit:
+            return None
+        logits = self._exact_logits(row, ids)
+        others = ids[:0]
+        if len(ids) >= k:
+            others = np.flatnonzero(bounds >= np.partition(logits, -k)[-k] - offset)
+            others = others[bounds[others] < level]
+        if len(others) > limit:
+            return None
+        if len(others := np.concatenate([others, touched])):
+            ids, logits = np.concatenate([ids, others]), np.concatenate([logits, self._exact_logits(row, others)])
+        order = ids.argsort()
+        return Candidates(ids[order], check_finite(logits[order]))
+
+    def _upper_bounds(self, row: int) -> tuple[np.ndarray, float]:
+        """A logit is at most its bound plus the offset."""
+        assert self._screen
+        if self._offsets is None:
+            count = self._count
+            with np.errstate(all="ignore"):  # another sequence's row may be non-finite
+                self._offsets = self._screen.prepare(self._hidden[:count], self._rotated[:count], self._bounds[:count])
+            self._bound.run(count)
+        return self._bounds[row], self._offsets[row]
+
+    def _exact_logits(self, row: int, ids: np.ndarray) -> np.ndarray:
+        self._one[0], self._picks[: len(ids)] = self._hidden[row], ids
+        self._rescore_arguments["rows"] = len(ids)
+        self._rescore.run(1)
+        self.rescored += len(ids)
+        return self._exact[0, : len(ids)].copy()
+
+
+def _reached_by(values: np.ndarray, count: int) -> np.float32:
+    """A level that at least `count` values reach, and usually few more."""
+    if count <= _STRIPES // 4 and len(values) >= 4 * _STRIPES:
+        peaks = values[: len(values) // _STRIPES * _STRIPES].reshape(-1, _STRIPES).max(axis=0)
+        if (level := np.partition(peaks, -count)[-count]) > -np.inf:
+            return level
+    return np.partition(values, -count)[-count]

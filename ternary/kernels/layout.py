@@ -1,0 +1,168 @@
+"""The layouts that kernels read quantized weights in. Every file format is repacked into one of them.
+
+A matrix is cut into tiles of rows, and a tile into blocks of columns. A block holds its scales, its minimums, then
+its codes as a run of words: four bytes for each row of the tile, so that one vector covers as many rows as it has
+32-bit lanes. The bytes of a word are four neighbouring columns, a quad; each byte stacks several quads as digits.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ternary.kernels.isa import Isa
+from ternary.kernels.memory import round_up
+
+TERNARY_BLOCK = 256  # the most columns whose products with codes 0 to 2 are sure to fit in 16 bits
+STEP_QUADS = 8
+_PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """weight = (code - zero) * scale + minimum"""
+
+    isa: Isa
+    levels: int  # codes are 0 to levels - 1
+    zero: int
+    group: int  # columns that share a scale; 0 is a whole row
+    half_scales: bool = False
+    has_mins: bool = False
+
+    @property
+    def block(self) -> int:
+        return max(self.group, 32) if self.group else TERNARY_BLOCK if self.levels == 3 else 32
+
+    @property
+    def base3(self) -> bool:
+        """Five codes to a byte, where unpacking them keeps up with memory."""
+        return self.levels == 3 and self.block == TERNARY_BLOCK and self.isa.byte_tables
+
+    @property
+    def signed(self) -> bool:
+        """Bytes hold code - zero."""
+        return self.levels > 128 and not self.isa.unsigned_dot
+
+    @property
+    def stored_zero(self) -> int:
+        return 0 if self.signed else self.zero
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """Bit widths that a code is split into, low bits first, so that each divides a byte."""
+        return _PLANES[(self.levels - 1).bit_length()]
+
+    @property
+    def step_quads(self) -> int:
+        """A step is the shortest run of words that can be unpacked alone."""
+        return 5 if self.base3 else STEP_QUADS
+
+    @property
+    def step_words(self) -> int:
+        return 1 if self.base3 else sum(self.planes)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.block // (4 * self.step_quads))
+
+    @property
+    def word_bytes(self) -> int:
+        return 4 * self.isa.tile
+
+    @property
+    def scale_bytes(self) -> int:
+        """One group's scales for a tile."""
+        return self.isa.tile * (2 if self.half_scales else 4)
+
+    @property
+    def header_bytes(self) -> int:
+        return self.block // self.group * self.scale_bytes * (1 + self.has_mins) if self.group else 0
+
+    @property
+    def block_bytes(self) -> int:
+        return self.header_bytes + self.steps * self.step_words * self.word_bytes
+
+    def size(self, rows: int, columns: int) -> int:
+        return -(-rows // self.isa.tile) * -(-columns // self.block) * self.block_bytes
+
+    def pack(self, codes: np.ndarray, scales: np.ndarray, mins: np.ndarray | None, out: np.ndarray) -> None:
+        """Fill `out` with some rows of a matrix. Scales for whole rows are kept apart, and are not written."""
+        tiles, blocks = -(-len(codes) // self.isa.tile), -(-codes.shape[1] // self.block)
+        target = out.reshape(tiles, blocks, self.block_bytes)
+        if self.group:
+            dtype = np.float16 if self.half_scales else np.float32
+            parts = [self._by_tile(x, blocks, self.block // self.group) for x in (scales, mins) if x is not None]
+            header = np.concatenate(parts, axis=2).astype(dtype, order="C")
+            target[..., : self.header_bytes] = header.reshape(tiles, blocks, -1).view(np.uint8)
+        if self.signed:
+            codes = codes - np.uint8(self.zero)
+        codes = _padded(codes, len(codes), blocks * self.block)
+        quads = np.zeros((blocks, self.steps * self.step_quads, self.isa.tile), np.uint32)
+        for tile, rows in zip(target, self._by_tile(codes.view(np.uint32), blocks, self.block // 4), strict=True):
+            quads[:, : self.block // 4] = rows
+            words = self._stack(quads.reshape(blocks * self.steps, self.step_quads, -1))
+            tile[:, self.header_bytes :] = words.reshape(blocks, -1).view(np.uint8)
+
+    def _by_tile(self, values: np.ndarray, blocks: int, per_block: int) -> np.ndarray:
+        """[row, column] as [tile, block, column in block, row in tile]."""
+        values = _padded(values, round_up(len(values), self.isa.tile), blocks * per_block)
+        return values.reshape(-1, self.isa.tile, blocks, per_block).transpose(0, 2, 3, 1)
+
+    def _stack(self, quads: np.ndarray) -> np.ndarray:
+        """[step, quad, row] to [step, word, row]."""
+        if self.base3:
+            return _from_digits(quads[:, None], 3)
+        words = []
+        for width in self.planes:
+            plane = quads if len(self.planes) == 1 else quads & np.uint32(0x01010101 * (2**width - 1))
+            words.append(_from_digits(plane.reshape(len(quads), width, 8 // width, -1), 2**width))
+            if width != self.planes[-1]:
+                quads = quads >> np.uint32(width)
+        return np.concatenate(words, axis=1)
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    layout: Layout
+    rows: int
+    columns: int
+    data: np.ndarray
+    row_scales: np.ndarray  # float32, zero for the rows that pad the last tile
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    """Float weights, used where the file's mapping holds them."""
+
+    kind: str  # F32, F16 or BF16
+    rows: int
+    columns: int
+    data: np.ndarray
+    file: int = -1  # with `file_offset`, where single rows can be read without making their pages resident
+    file_offset: int = 0
+    scale: float = 1.0
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+Matrix = PackedMatrix | DenseMatrix
+
+
+def _padded(values: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    if values.shape == (rows, columns):
+        return values
+    return np.pad(values, ((0, rows - values.shape[0]), (0, columns - values.shape[1])))
+
+
+def _from_digits(digits: np.ndarray, radix: int) -> np.ndarray:
+    """Numbers from their digits along axis 2, lowest first. No byte carries into its neighbour."""
+    total = digits[:, :, -1].copy()
+    for place in range(digits.shape[2] - 2, -1, -1):
+        total *= np.uint32(radix)
+        total += digits[:, :, place]
+    return total

@@ -1,0 +1,70 @@
+"""Machine code for a kernel: from this process, from the user's cache folder, or newly compiled."""
+
+import functools
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from ternary import cache
+from ternary.kernels.isa import Isa
+
+ENTRY = "kernel"
+_CACHE_BYTES = 64 << 20
+_DIGEST_BYTES = 32
+
+log = logging.getLogger(__name__)
+_engines: list[llvm.ExecutionEngine] = []  # they own the executable memory
+
+
+def target_options(isa: Isa) -> dict[str, Any]:
+    """The baseline CPU plus the instruction set's features, so that LLVM emits nothing else."""
+    x86 = llvm.get_process_triple().startswith("x86")
+    return {
+        "cpu": "x86-64" if x86 else "generic",
+        "features": ",".join(f"+{feature}" for feature in isa.features),
+        "opt": 3,
+        "reloc": "static" if x86 else "default",
+        "codemodel": "jitdefault",
+        "jit": True,
+    }
+
+
+@functools.cache
+def load(name: str, isa: Isa, **parameters: Any) -> int:
+    """The address of a kernel, which stays valid for the life of the process."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**target_options(isa))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(name, isa, parameters)))
+    engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address(ENTRY)
+
+
+def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
+    key = repr((source_digest(Path(__file__).parent), llvmlite.__version__, llvm.get_process_triple(), isa, parameters))
+    path = cache.folder("kernels") / f"{name}-{isa.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        stored = b""
+    code = stored[_DIGEST_BYTES:]
+    if hashlib.sha256(code).digest() != stored[:_DIGEST_BYTES]:
+        log.info("compiling kernels for %s (first use only)", isa.name)
+        from ternary.kernels.source.compiler import compile_kernel
+
+        code = compile_kernel(name, isa, parameters).emit_native_object()
+        cache.store(path, [hashlib.sha256(code).digest(), code])
+        cache.trim(path.parent, path.suffix, _CACHE_BYTES)
+    return code
+
+
+@functools.cache
+def source_digest(folder: Path) -> str:
+    sources = sorted(folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

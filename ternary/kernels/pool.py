@@ -1,0 +1,77 @@
+"""The threads that run programs. Workers spin briefly between programs, then sleep."""
+
+import ctypes
+import sys
+import threading
+
+import numpy as np
+
+from ternary.kernels import loader, memory, records
+from ternary.kernels.isa import Isa
+
+# Numba's calling convention: room for a result, room for an exception, then the arguments. ctypes releases the GIL.
+_Native = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
+
+
+def system_function(name: str) -> int:
+    library = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+class _Thread:
+    """One thread's record and scratch memory."""
+
+    def __init__(self, threads: int, leader: bool) -> None:
+        self._memory = memory.zeros(2 * records.CACHE_LINE + records.PRIVATE_BYTES + records.WORK_BYTES)
+        self.address = memory.address(self._memory)
+        record = self._memory[: records.THREAD.itemsize].view(records.THREAD)
+        record["private"] = self.address + 2 * records.CACHE_LINE
+        record["work"] = record["private"] + records.PRIVATE_BYTES
+        record["threads"], record["last_run"] = threads, -1 if leader else 0
+        self.result_address = self.address + records.CACHE_LINE
+        self.asleep = threading.Lock()
+        self.asleep.acquire()
+
+    def wake(self) -> None:
+        if self.asleep.locked():
+            self.asleep.release()
+
+
+class Pool:
+    """Runs one program at a time; the calling thread is one of its `threads`."""
+
+    def __init__(self, isa: Isa, threads: int) -> None:
+        self.isa, self.threads = isa, threads
+        self._execute = _Native(loader.load("executor", isa))
+        self._control = memory.zeros(1, records.CONTROL)
+        self._control["yield_cpu"] = system_function("SwitchToThread" if sys.platform == "win32" else "sched_yield")
+        self._control_address = memory.address(self._control)
+        self._leader = _Thread(threads, leader=True)
+        self._workers: dict[_Thread, threading.Thread] = {}
+        self._closed = False
+
+    def run(self, steps: np.ndarray) -> None:
+        while len(self._workers) < self.threads - 1:
+            worker = _Thread(self.threads, leader=False)
+            self._workers[worker] = threading.Thread(target=self._serve, args=(worker,), name="ternary", daemon=True)
+            self._workers[worker].start()
+        steps["claimed"] = 0
+        control = self._control[0]
+        control["steps"], control["step_count"], control["done"] = memory.address(steps), len(steps), 0
+        for worker in self._workers:
+            worker.wake()
+        self._enter(self._leader)
+
+    def close(self) -> None:
+        self._closed = True
+        for worker in self._workers:
+            worker.wake()
+        for thread in self._workers.values():
+            thread.join()
+
+    def _enter(self, thread: _Thread) -> None:
+        self._execute(thread.result_address, thread.result_address, self._control_address, thread.address)
+
+    def _serve(self, worker: _Thread) -> None:
+        while worker.asleep.acquire() and not self._closed:
+            self._enter(worker)

@@ -1,0 +1,95 @@
+"""What Python and the kernels agree on: argument records, limits and constants. Addresses are integers."""
+
+import enum
+
+import numpy as np
+
+CACHE_LINE = 128  # Apple's, and the pair that x86 fetches together
+
+# Each thread's scratch memory is sized for these limits.
+MAX_WIDTH = 65536
+MAX_HEAD_SIZE = 512
+MAX_HEADS = 256
+PRIVATE_BYTES = 1 << 18  # a lone token's quantized activations
+WORK_BYTES = 7 << 18
+
+KEY_CHUNK = 128  # positions under one softmax; fixed, so that results do not depend on how work is split
+SPAN_QUERIES = 64
+PARTIAL_HEADER = 64  # a partial attention result is its maximum and its sum, then its values
+SEGMENT_BYTES = 16  # beside each segment of quantized activations: int32 offset, float scale, float sum
+TOKEN_TILE = 4
+
+
+class Combine(enum.IntEnum):
+    """How a product meets what its output buffer already holds."""
+
+    STORE = 0
+    ADD = 1
+    SILU_GATE = 2
+    RELU2_GATE = 3
+
+
+def _record(integers: str, floats: str = "") -> np.dtype:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+THREAD = _record("private work threads counter items item next stop finished last_run")
+CONTROL = np.dtype(
+    {
+        "names": ["run", "steps", "step_count", "yield_cpu", "done", "active"],
+        "formats": ["i8"] * 6,
+        "offsets": [0, 8, 16, 24, CACHE_LINE, 2 * CACHE_LINE],
+        "itemsize": 3 * CACHE_LINE,
+    }
+)
+# Every argument record starts with `tokens`, so that one assignment sets it for a whole program.
+STEP = np.dtype(
+    {
+        "names": ["kernel", "barrier", "tokens", "claimed"],
+        "formats": ["i8"] * 4,
+        "offsets": [0, 8, 16, 2 * CACHE_LINE],
+        "itemsize": 3 * CACHE_LINE,
+    }
+)
+ARGUMENTS_OFFSET = 16
+
+# Consecutive tokens of one sequence, and the range of key chunks that they attend to in one piece of work.
+SPAN = _record("row count position cache first_chunk stop_chunk")
+
+_PRODUCT = "tokens input input_stride out out_stride combine weights rows columns"
+_PACKED = _record(f"{_PRODUCT} row_scales segments")
+_ATTENTION = _record(
+    "tokens batch queries out out_stride partials max_chunks heads kv_heads layer_offset chunk_stride",
+)
+ARGUMENTS = {
+    "executor": CONTROL,
+    "normalize": _record("tokens input input_stride columns norm out out_stride", "epsilon"),
+    "quantize": _record("tokens input input_stride columns norm out out_stride segments zero", "epsilon"),
+    "dot": _PACKED,
+    "lookup": _PACKED,
+    "dense": _record(f"{_PRODUCT} picks read file file_offset", "scale"),
+    "rotate": _record(
+        "tokens batch q q_stride k v kv_stride q_norm k_norm angles pair_distance queries heads kv_heads "
+        "layer_offset chunk_stride",
+        "epsilon query_scale",
+    ),
+    "attend": _ATTENTION,
+    "merge": _ATTENTION,
+    "stream": _record("tokens input size"),
+}
+# What changes from pass to pass in attention: whole spans, and the same spans cut into pieces of work.
+BATCH = _record("spans span_count pieces piece_count split")
+
+
+def padded_head(head_size: int) -> int:
+    return -(-head_size // 64) * 64
+
+
+def head_bytes(head_size: int) -> int:
+    """One KV head's keys and values for a chunk of positions."""
+    return 2 * KEY_CHUNK * (head_size + padded_head(head_size))
+
+
+def partial_bytes(head_size: int) -> int:
+    return PARTIAL_HEADER + 4 * padded_head(head_size)

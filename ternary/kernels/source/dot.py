@@ -1,0 +1,103 @@
+"""Packed weights times int8 activations by dot-product instructions: any layout, and the fastest for few tokens."""
+
+from typing import Any
+
+from ternary.kernels.isa import Isa
+from ternary.kernels.layout import Layout
+from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
+from ternary.kernels.source.products import add_group, segment_offset, tile_writer, unpack_step
+from ternary.kernels.source.values import F32, I8, I32, Value, Variable
+from ternary.kernels.source.vector import ByteSum, Emitter, Record, inline
+from ternary.kernels.source.work import Kernel, claim_neighbour
+
+_PREFETCH_BYTES = 4096
+_TOKEN_BLOCK = 64  # their activations stay in the cache while the rows pass
+
+
+def _tile_product(layout: Layout, tokens: int) -> Any:
+    isa, group = layout.isa, layout.group
+    cells = [(token, panel) for token in range(tokens) for panel in range(isa.panels)]
+    chains = 2 if tokens == 1 else 1  # enough independent sums to hide the instruction's latency
+    groups_per_block = layout.block // group if group else 0
+    step_bytes = layout.step_words * layout.word_bytes
+
+    @inline
+    def multiply(e: Emitter, a: Record, weights: Value, activations: Value, out: Value) -> None:
+        rows = [activations + token * a.input_stride for token in range(tokens)]
+        segments = a.segments
+        sums = {cell: [ByteSum(e, layout.levels) for _ in range(chains)] for cell in cells}
+        totals = {cell: Variable(e.full(F32, 0)) for cell in cells}
+
+        def whole_sum(cell: tuple[int, int]) -> Value:
+            return sum((chain.total() for chain in sums[cell][1:]), sums[cell][0].total())
+
+        def segment(token: int, block: Value, index: int) -> Value:
+            return rows[token] + segments + (block * groups_per_block + index) * SEGMENT_BYTES
+
+        def open_group(block: Value, index: int) -> None:
+            for (token, _), (first, *others) in sums.items():
+                first.start(segment_offset(e, segment(token, block, index)))
+                for chain in others:
+                    chain.start(e.full(I32, 0))
+
+        def close_group(block: Value, index: int) -> None:
+            scales = weights + block * layout.block_bytes + index * layout.scale_bytes
+            for (token, panel), total in totals.items():
+                panel_scales, entry = scales + panel * layout.scale_bytes // isa.panels, segment(token, block, index)
+                total.value = add_group(e, layout, total.value, whole_sum((token, panel)), panel_scales, entry)
+
+        for block in e.range((a.columns + layout.block - 1) // layout.block):
+            header = weights + block * layout.block_bytes
+            e.prefetch(header + _PREFETCH_BYTES, layout.header_bytes)
+            if group:
+                open_group(block, 0)
+            for step in e.range(layout.steps):
+                words = header + layout.header_bytes + step * step_bytes
+                column = block * layout.block + step * (4 * layout.step_quads)
+                e.prefetch(words + _PREFETCH_BYTES, step_bytes)
+                panels = [unpack_step(e, layout, words + panel * isa.vector_bytes) for panel in range(isa.panels)]
+                for quad, codes in enumerate(zip(*panels, strict=True)):
+                    if groups_per_block == 2 and 4 * quad == group:
+                        close_group(block, 0)
+                        open_group(block, 1)
+                    for token, row in enumerate(rows):
+                        four = e.broadcast(I32, row + column + 4 * quad).view(I8)
+                        for panel in range(isa.panels):
+                            sums[token, panel][quad % chains].add(codes[panel], four)
+            if group:
+                close_group(block, groups_per_block - 1)
+            for cell in cells:
+                for chain in sums[cell]:
+                    chain.widen()
+        for index, cell in enumerate(cells):
+            e.store(out + index * isa.vector_bytes, totals[cell].value if group else whole_sum(cell))
+
+    return multiply
+
+
+def build(isa: Isa, layout: Layout) -> Kernel:
+    one, two, four = (_tile_product(layout, tokens) for tokens in (1, 2, TOKEN_TILE))
+    write_tile = tile_writer(layout)
+    tile_rows, block, block_bytes, word_bytes = isa.tile, layout.block, layout.block_bytes, layout.word_bytes
+
+    def dot(a: Any, thread: Any) -> None:
+        activations = thread.private if a.tokens == 1 else a.input
+        tiles = (a.rows + tile_rows - 1) // tile_rows
+        tile_bytes = (a.columns + block - 1) // block * block_bytes
+        items = tiles * ((a.tokens + _TOKEN_BLOCK - 1) // _TOKEN_BLOCK)
+        while claim_neighbour(thread, items):
+            item = thread.item
+            tile, start = item % tiles, item // tiles * _TOKEN_BLOCK
+            weights = a.weights + tile * tile_bytes
+            for first in range(start, min(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
+                count, rows = min(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride
+                if count == 1:
+                    one(a, weights, rows, thread.work)
+                elif count == 2:
+                    two(a, weights, rows, thread.work)
+                else:
+                    four(a, weights, rows, thread.work)
+                for index in range(count):
+                    write_tile(a, thread.work + index * word_bytes, activations, first + index, tile)
+
+    return dot

@@ -1,0 +1,82 @@
+"""What the matrix kernels share: unpacking codes, scaling integer sums, and writing results out."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ternary.kernels.layout import STEP_QUADS, Layout
+from ternary.kernels.records import Combine
+from ternary.kernels.source.values import F32, I8, I16, I32, Value
+from ternary.kernels.source.vector import Emitter, Record, inline
+
+_TRITS_AS_BIT_PAIRS = [sum(value // 3**place % 3 << 2 * place for place in range(4)) for value in range(81)]
+
+
+def unpack_step(e: Emitter, layout: Layout, address: Value) -> Iterator[Value]:
+    """One panel's codes for each quad of a step, a byte each."""
+    if layout.base3:
+        packed = e.load(I8, address)
+        low = packed.unsigned_min(packed - 81)
+        low = low.unsigned_min(low - 81)
+        pairs = e.look_up_bytes(_TRITS_AS_BIT_PAIRS, low)
+        yield from (e.bit_field(pairs, 2 * place, 2) for place in range(4))
+        yield (packed - low) & 3  # 0, 81 and 162 end in 0, 1 and 2
+        return
+    for quad in range(STEP_QUADS):
+        codes, bits = None, 0  # a plane takes as many words as it has bits, so `bits` counts both
+        for width in layout.planes:
+            word, place = divmod(quad, 8 // width)
+            field = e.bit_field(e.load(I8, address + (bits + word) * layout.word_bytes), place * width, width)
+            codes = field if codes is None else codes | (field.view(I16) << bits).view(I8)
+            bits += width
+        assert codes is not None
+        yield codes
+
+
+def segment_offset(e: Emitter, segment: Value) -> Value:
+    """What a sum over codes must start from to become a sum over code - zero."""
+    return e.broadcast(I32, segment)
+
+
+def add_group(e: Emitter, layout: Layout, total: Value, sums: Value, scales: Value, segment: Value) -> Value:
+    """Add one group's exact sums to a float total. `scales` is the address of one panel's scales."""
+    format = "F16" if layout.half_scales else "F32"
+    total = e.fma(sums.to(F32), e.load_floats(format, scales) * e.scalar(F32, segment + 4), total)
+    if layout.has_mins:
+        total = e.fma(e.load_floats(format, scales + layout.header_bytes // 2), e.scalar(F32, segment + 8), total)
+    return total
+
+
+def scale_rows(e: Emitter, layout: Layout, total: Value, row_scales: Value, segment: Value) -> Value:
+    """The product, from float totals over groups or from a whole row's sums over codes."""
+    if layout.group:
+        return total * e.load(F32, row_scales)
+    return (total + segment_offset(e, segment)).to(F32) * (e.load(F32, row_scales) * e.scalar(F32, segment + 4))
+
+
+def emit_output(e: Emitter, combine: Value, out: Value, product: Value) -> None:
+    with e.when(combine.equals(int(Combine.STORE))):
+        e.store(out, product)
+    with e.when(combine.equals(int(Combine.ADD))):
+        e.store(out, e.load(F32, out) + product)
+    with e.when(combine.equals(int(Combine.SILU_GATE))):
+        gate = e.load(F32, out)
+        e.store(out, gate / (1.0 + e.exp2(gate * -math.log2(math.e))) * product)
+    with e.when(combine.equals(int(Combine.RELU2_GATE))):
+        gate = e.load(F32, out).at_least(0.0)
+        e.store(out, gate * gate * product)
+
+
+def tile_writer(layout: Layout) -> Any:
+    @inline
+    def write_tile(e: Emitter, a: Record, totals: Value, activations: Value, token: Value, tile: Value) -> None:
+        """Scale one token's totals for a tile of rows, and combine them with the output."""
+        first = tile * layout.word_bytes
+        out, scales = a.out + token * a.out_stride + first, a.row_scales + first
+        segment, combine = activations + token * a.input_stride + a.segments, a.combine
+        for panel in e.range(e.isa.panels):
+            offset = panel * e.isa.vector_bytes
+            total = e.load(F32 if layout.group else I32, totals + offset)
+            emit_output(e, combine, out + offset, scale_rows(e, layout, total, scales + offset, segment))
+
+    return write_tile

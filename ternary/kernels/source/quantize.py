@@ -1,0 +1,58 @@
+"""Activations to int8, after an optional RMSNorm: one scale for the token, as BitNet defines, or one per group."""
+
+from typing import Any
+
+from ternary.kernels.isa import Isa
+from ternary.kernels.records import SEGMENT_BYTES
+from ternary.kernels.source.normalize import rms_norm
+from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
+from ternary.kernels.source.vector import Emitter, Record, inline
+from ternary.kernels.source.work import Kernel, claim_neighbour
+
+
+def build(isa: Isa, group: int) -> Kernel:
+    lanes = isa.lanes
+    smallest = 1e-30 if group else 1e-5
+
+    @inline
+    def to_bytes(e: Emitter, a: Record, source: Value, out: Value) -> None:
+        width = e.constant(I64, group) if group else (a.columns + 63) // 64 * 64
+        segments, zero = out + a.segments, a.zero.to(I32)
+        for segment in e.range((a.columns + width - 1) // width):
+            floats, start = source + segment * width * 4, out + segment * width
+            # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
+            largest = Variable(e.full(F32, smallest).view(I32))
+            for index in e.range(width // lanes):
+                largest.value = largest.value.at_least(e.load(F32, floats + index * 4 * lanes).magnitude().view(I32))
+            factor = 127.0 / largest.value.reduce(Value.at_least).view(F32)
+            sums = Variable(e.full(I32, 0))
+            for index in e.range(width // lanes):
+                whole = e.round(e.load(F32, floats + index * 4 * lanes) * factor)
+                sums.value += whole
+                e.store(start + index * lanes, whole.to(I8))
+            total, scale, entry = sums.value.reduce(), 1.0 / factor, segments + segment * SEGMENT_BYTES
+            e.store(entry, 0 - zero * total)
+            e.store(entry + 4, scale)
+            e.store(entry + 8, total.to(F32) * scale)
+
+    @inline
+    def clear_padding(e: Emitter, a: Record, row: Value) -> None:
+        end = row + (a.columns + 63) // 64 * 256
+        for offset in range(0, 4 * max(group - 64, 0), isa.vector_bytes):
+            e.store(end + offset, e.full(F32, 0))
+
+    def quantize(a: Any, thread: Any) -> None:
+        # Every thread does a lone token for itself: no thread waits on another, and it saves a barrier.
+        alone = a.tokens == 1
+        while alone or claim_neighbour(thread, a.tokens):
+            token = 0 if alone else thread.item
+            source = a.input + token * a.input_stride
+            if a.norm:
+                rms_norm(a, source, thread.work)
+                clear_padding(a, thread.work)
+                source = thread.work
+            to_bytes(a, source, thread.private if alone else a.out + token * a.out_stride)
+            if alone:
+                break
+
+    return quantize

@@ -1,0 +1,80 @@
+"""RoPE, after optional per-head norms: queries into a padded buffer, keys and values into the float16 cache.
+
+For each chunk of positions, layer and KV head, the cache holds keys as [tile of positions][dimension][position]
+and then values as [tile of dimensions][position][dimension], which are the orders that attention reads them in.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ternary.kernels.isa import Isa
+from ternary.kernels.records import BATCH, KEY_CHUNK, SPAN, head_bytes, padded_head
+from ternary.kernels.source.normalize import emit_rms_norm
+from ternary.kernels.source.values import F32, I16, I64, Value
+from ternary.kernels.source.vector import Emitter, Record, inline
+from ternary.kernels.source.work import Kernel, claim_neighbour
+
+
+@inline
+def span_count(e: Emitter, a: Record) -> Value:
+    return Record(e, a.batch, BATCH.fields).span_count
+
+
+def span_at(e: Emitter, a: Record, index: Value) -> Record:
+    return Record(e, Record(e, a.batch, BATCH.fields).spans + index * SPAN.itemsize, SPAN.fields)
+
+
+def cached_keys(a: Record, span: Record, chunk: Value, kv_head: Value, head_size: int) -> Value:
+    return span.cache + chunk * a.chunk_stride + a.layer_offset + kv_head * head_bytes(head_size)
+
+
+def build(isa: Isa, head_size: int) -> Kernel:
+    lanes, tile, padded = isa.lanes, isa.tile, padded_head(head_size)
+    starts = range(0, head_size, lanes)
+
+    def rotated(e: Emitter, a: Record, source: Value, norm: Value, row: Value, work: Value) -> Iterator[Value]:
+        """Each dimension takes its partner from above or from below; the table has a zero for the other side."""
+        head = work + 4 * padded
+        for start in starts:
+            e.store(head + 4 * start, e.load_floats("F32", source + 4 * start, head_size - start))
+        with e.when(norm > 0):
+            emit_rms_norm(e, head, norm, e.constant(I64, head_size), a.epsilon, head)
+        angles, distance = a.angles + row * (12 * padded), a.pair_distance * 4
+        for start in starts:
+            here = head + 4 * start
+            cosine, from_above, from_below = (e.load(F32, angles + 4 * (part * padded + start)) for part in range(3))
+            partner = e.load(F32, here + distance) * from_above + e.load(F32, here - distance) * from_below
+            yield e.load(F32, here) * cosine + partner
+
+    @inline
+    def rotate_span(e: Emitter, a: Record, index: Value, kv_head: Value, work: Value) -> None:
+        span, group = span_at(e, a, index), a.heads // a.kv_heads
+        for offset in e.range(12 * padded // isa.vector_bytes):
+            e.store(work + offset * isa.vector_bytes, e.full(F32, 0))
+        halves = work + 12 * padded
+        for token in e.range(span.count):
+            row, position = span.row + token, span.position + token
+            for member in e.range(group):
+                head = kv_head * group + member
+                source, out = a.q + row * a.q_stride + head * (4 * head_size), (row * a.heads + head) * (4 * padded)
+                for start, value in zip(starts, rotated(e, a, source, a.q_norm, row, work), strict=True):
+                    e.store(a.queries + out + 4 * start, value * a.query_scale)
+            offset, slot = row * a.kv_stride + kv_head * (4 * head_size), position % KEY_CHUNK
+            keys = cached_keys(a, span, position // KEY_CHUNK, kv_head, head_size)
+            for start, value in zip(starts, rotated(e, a, a.k + offset, a.k_norm, row, work), strict=True):
+                e.store(halves + 2 * start, e.to_half(value))
+            column = keys + (slot // tile * (tile * head_size) + slot % tile) * 2
+            for dimension in e.range(head_size):
+                e.store(column + dimension * (2 * tile), e.load(I16, halves + dimension * 2, 1))
+            values = keys + 2 * KEY_CHUNK * head_size + slot * (2 * tile)
+            for start in starts:
+                value = e.load_floats("F32", a.v + offset + 4 * start, head_size - start)
+                e.store(values + 2 * (start // tile * tile * KEY_CHUNK + start % tile), e.to_half(value))
+
+    def rotate(a: Any, thread: Any) -> None:
+        spans = span_count(a)
+        while claim_neighbour(thread, spans * a.kv_heads):
+            item = thread.item
+            rotate_span(a, item % spans, item // spans, thread.work)
+
+    return rotate

@@ -1,0 +1,283 @@
+"""The vector layer: the only kernel code that names an instruction set.
+
+An `@inline` function runs while Numba compiles its caller, and emits instructions through an `Emitter`. Its Python
+loops therefore unroll, and `for i in e.range(n)` is a loop in the machine code.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ternary.kernels.isa import Isa
+from ternary.kernels.source.values import F16, F32, I8, I16, I32, I64, Value, Variable, size_of
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
+_LINE = 64
+
+
+class Emitter:
+    def __init__(self, builder: ir.IRBuilder, isa: Isa) -> None:
+        self.builder, self.isa = builder, isa
+
+    def constant(self, kind: ir.Type, value: float) -> Value:
+        return Value(self.builder, kind(value))
+
+    def full(self, kind: ir.Type, value: float) -> Value:
+        return self.constant(kind, value).spread(self.isa.vector_bytes // size_of(kind))
+
+    def vector(self, kind: ir.Type, values: Sequence[float]) -> Value:
+        return Value(self.builder, ir.VectorType(kind, len(values))(list(values)))
+
+    # Control flow
+
+    def range(self, stop: Value | int) -> Iterator[Value]:
+        with cgutils.for_range(self.builder, stop.raw if isinstance(stop, Value) else I64(stop)) as loop:
+            yield Value(self.builder, loop.index)
+        no_unrolling = self.builder.module.add_metadata(["llvm.loop.unroll.disable"])
+        properties = self.builder.module.add_metadata([f"loop {len(self.builder.module.metadata)}"])
+        properties.operands = (properties, no_unrolling)  # LLVM wants a loop's node to name itself first
+        latch = next(b for b in reversed(self.builder.function.blocks) if _jumps_to(b, loop.index.parent))
+        latch.terminator.set_metadata("llvm.loop", properties)
+
+    def when(self, condition: Value) -> AbstractContextManager[Any]:
+        return self.builder.if_then(condition.raw)
+
+    def call(self, function: Value, result: ir.Type, *arguments: Value) -> Value:
+        """Call native code at an address."""
+        pointer = self.pointer(function, ir.FunctionType(result, [a.raw.type for a in arguments]))
+        return Value(self.builder, self.builder.call(pointer, [a.raw for a in arguments]))
+
+    # Memory
+
+    def pointer(self, address: Value, kind: ir.Type) -> ir.Value:
+        return self.builder.inttoptr(address.raw, kind.as_pointer())
+
+    def scalar(self, kind: ir.Type, address: Value) -> Value:
+        return Value(self.builder, self.builder.load(self.pointer(address, kind), align=1))
+
+    def load(self, kind: ir.Type, address: Value, count: int = 0) -> Value:
+        return self.scalar(ir.VectorType(kind, count or self.isa.vector_bytes // size_of(kind)), address)
+
+    def broadcast(self, kind: ir.Type, address: Value) -> Value:
+        return self.scalar(kind, address).spread(self.isa.vector_bytes // size_of(kind))
+
+    def store(self, address: Value, value: Value, count: int = 0) -> None:
+        if 0 < count < value.lanes:
+            value = value.shuffle(range(count))
+        self.builder.store(value.raw, self.pointer(address, value.raw.type), align=1)
+
+    def load_floats(self, format: str, address: Value, count: int = 0) -> Value:
+        """A vector of float32 from F32, F16 or BF16 data. Lanes past `count` are zero, and are not read."""
+        lanes = self.isa.lanes
+        count = min(count or lanes, lanes)
+        stored = self.load(F32 if format == "F32" else I16, address, count)
+        if count < lanes:
+            zeros = self.constant(stored.kind, 0).spread(count)
+            stored = stored.shuffle([min(lane, count) for lane in range(lanes)], zeros)
+        if format == "F32":
+            return stored
+        return self._from_half(stored) if format == "F16" else (stored.to(I32) << 16).view(F32)
+
+    def prefetch(self, address: Value, size: int = _LINE, near: bool = True) -> None:
+        for offset in range(0, size, _LINE):
+            pointer = Value(self.builder, self.pointer(address + offset, I8))
+            hints = (self.constant(I32, hint) for hint in (0, 3 if near else 2, 1))
+            self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
+
+    def atomic_load(self, address: Value) -> Value:
+        return Value(self.builder, self.builder.load_atomic(self.pointer(address, I64), "seq_cst", 8))
+
+    def atomic_add(self, address: Value, amount: Value) -> Value:
+        """Returns the value before."""
+        return Value(self.builder, self.builder.atomic_rmw("add", self.pointer(address, I64), amount.raw, "seq_cst"))
+
+    def pause(self) -> None:
+        triple = self.builder.module.triple
+        if triple.startswith("x86"):
+            self._intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+        elif triple.startswith(("aarch64", "arm64")):
+            self._intrinsic("llvm.aarch64.isb", ir.VoidType(), self.constant(I32, 15))
+
+    # Floats
+
+    def fma(self, left: Value, right: Value, addend: Value) -> Value:
+        if not self._has("fma", "neon"):
+            return left * right + addend
+        operands = (value.spread(addend.lanes) for value in (left, right, addend))
+        return self._intrinsic(f"llvm.fma.v{addend.lanes}f32", addend.raw.type, *operands)
+
+    def sqrt(self, scalar: Value) -> Value:
+        return self._intrinsic("llvm.sqrt.f32", F32, scalar)
+
+    def round(self, value: Value) -> Value:
+        """To int32, halves to even, for magnitudes below 2**22."""
+        return (value + _ROUNDER).view(I32) - 0x4B400000
+
+    def exp2(self, value: Value) -> Value:
+        value = value.at_least(-126.0).at_most(126.0)
+        whole = self.round(value)
+        fraction = value - whole.to(F32)
+        terms = [self.full(F32, math.log(2) ** power / math.factorial(power)) for power in range(7)]
+        total = terms.pop()
+        for term in reversed(terms):
+            total = self.fma(total, fraction, term)
+        return total * ((whole + 127) << 23).view(F32)
+
+    def to_half(self, value: Value) -> Value:
+        """The bits of the nearest float16."""
+        if self._has("f16c", "neon"):
+            return value.to(F16).view(I16)
+        size = value.magnitude()
+        bits = size.view(I32)
+        normal = (bits + (0xFFF - (112 << 23)) + ((bits >> 13) & 1)) >> 13
+        subnormal = (size + 0.5).view(I32) - (126 << 23)
+        half = (size < 2.0**-14).choose(subnormal, normal.at_most(0x7C00))
+        return (half | ((value.view(I32) >> 16) & 0x8000)).to(I16)
+
+    def _from_half(self, half: Value) -> Value:
+        if self._has("f16c", "neon"):
+            return half.view(F16).to(F32)
+        bits = half.to(I32)
+        rest = bits & 0x7FFF
+        normal = (rest << 13) + (rest >= 0x7C00).choose(self.full(I32, 224 << 23), 112 << 23)
+        size = (rest < 0x400).choose((rest.to(F32) * 2.0**-24).view(I32), normal)
+        return (size | ((bits >> 15) << 31)).view(F32)
+
+    # Bytes and tables
+
+    def bit_field(self, packed: Value, shift: int, width: int) -> Value:
+        """Some bits of each byte."""
+        if width == 8:
+            return packed
+        if self._has("neon"):
+            return (packed >> shift) & (2**width - 1)
+        return (packed.view(I16) >> shift).view(I8) & (2**width - 1)  # x86 cannot shift bytes
+
+    def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
+        entries = [*table, *[0] * (128 - len(table))]
+        low, high = self.vector(I8, entries[:64]), self.vector(I8, entries[64:])
+        return self._intrinsic("llvm.x86.avx512.vpermi2var.qi.512", index.raw.type, low, index, high)
+
+    def look_up_words(self, table: Value, index: Value) -> Value:
+        """Only the low five bits of an index count."""
+        return self._intrinsic("llvm.x86.avx512.permvar.hi.512", table.raw.type, table, index)
+
+    def split_words(self, words: Value) -> tuple[Value, Value]:
+        """The even and the odd int16 lanes, as int32."""
+        pairs = words.view(I32)
+        return (pairs << 16).signed_shift(16), pairs.signed_shift(16)
+
+    def _has(self, *features: str) -> bool:
+        return any(feature in self.isa.features for feature in features)
+
+    def _intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
+
+
+def _jumps_to(block: ir.Block, target: ir.Block) -> bool:
+    return block.terminator is not None and list(block.terminator.operands) == [target]
+
+
+class ByteSum:
+    """Exact int32 sums of four byte products a lane: weight codes times activations within ±127.
+
+    Without a dot-product instruction, products gather in int16 and are widened before they could overflow. That
+    counts emitted additions, so a machine-code loop must call `widen` at least every 64 ternary additions.
+    """
+
+    def __init__(self, e: Emitter, levels: int) -> None:
+        self._e, self._signed = e, levels > 128
+        self._wide, self._narrow = Variable(e.full(I32, 0)), Variable(e.full(I16, 0))
+        self._capacity = 32767 // (2 * 127 * min(levels - 1, 128))
+        self._pending = 0
+
+    def start(self, initial: Value) -> None:
+        self._wide.value = initial
+
+    def add(self, codes: Value, activations: Value) -> None:
+        e, wide = self._e, self._wide
+        if e.isa.unsigned_dot or e._has("dotprod"):
+            x86 = f"llvm.x86.avx512.vpdpbusd.{8 * e.isa.vector_bytes}"
+            name = x86 if e.isa.unsigned_dot else "llvm.aarch64.neon.sdot.v4i32.v16i8"
+            wide.value = e._intrinsic(name, wide.value.raw.type, wide.value, codes, activations)
+            return
+        if self._pending == self._capacity:
+            self.widen()
+        self._narrow.value += self._pair_products(codes, activations)
+        self._pending += 1
+
+    def widen(self) -> None:
+        if not self._pending:
+            return
+        e, narrow = self._e, self._narrow.value
+        if e._has("avx2"):
+            self._wide.value += e._intrinsic("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), narrow, e.full(I16, 1))
+        elif e._has("neon"):
+            self._wide.value += e._intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", ir.VectorType(I32, 4), narrow)
+        else:
+            even, odd = e.split_words(narrow)
+            self._wide.value += even + odd
+        self._narrow.value, self._pending = e.full(I16, 0), 0
+
+    def total(self) -> Value:
+        self.widen()
+        return self._wide.value
+
+    def _pair_products(self, codes: Value, activations: Value) -> Value:
+        e = self._e
+        if e._has("avx2"):
+            if self._signed:
+                activations = e._intrinsic("llvm.x86.avx2.psign.b", codes.raw.type, activations, codes)
+                codes = (codes < 0).choose(0 - codes, codes)
+            return e._intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), codes, activations)
+        left, right = codes.view(I16), activations.view(I16)
+        even = (left << 8).signed_shift(8) * (right << 8).signed_shift(8)
+        return even + left.signed_shift(8) * right.signed_shift(8)
+
+
+class Record:
+    """A record in memory, with its fields as attributes. Each use of a field is a load."""
+
+    def __init__(self, e: Emitter, address: Value, fields: Any) -> None:
+        vars(self).update(_e=e, _fields=fields, address=address)
+
+    def address_of(self, name: str) -> Value:
+        return self.address + self._fields[name][1]
+
+    def __getattr__(self, name: str) -> Value:
+        return self._e.scalar(F32 if str(self._fields[name][0]) == "float32" else I64, self.address_of(name))
+
+    def __setattr__(self, name: str, value: Value | int) -> None:
+        self._e.store(self.address_of(name), value if isinstance(value, Value) else self._e.constant(I64, value))
+
+
+def inline(body: Callable[..., Value | None]) -> Any:
+    """Make body(emitter, ...) callable from Numba, on integers and records. It returns an integer or nothing."""
+    signature = inspect.signature(body)
+    result = types.void if signature.return_annotation is None else types.int64
+
+    def generate(context: Any, builder: ir.IRBuilder, call: Any, raw: Sequence[ir.Value]) -> ir.Value:
+        e = Emitter(builder, context.codegen().isa)
+        arguments = [
+            Record(e, Value(builder, builder.ptrtoint(value, I64)), kind.fields)
+            if isinstance(kind, types.Record)
+            else Value(builder, value)
+            for kind, value in zip(call.args, raw, strict=True)
+        ]
+        returned = body(e, *arguments)
+        return context.get_dummy_value() if returned is None else returned.raw
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        return result(*(kind if isinstance(kind, types.Record) else types.int64 for kind in kinds)), generate
+
+    typer.__signature__ = signature  # type: ignore[attr-defined]
+    return intrinsic(typer)

@@ -1,0 +1,187 @@
+"""The public face of the package."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+
+from ggufio import GGUFFile
+from ternary import cpus, evaluation
+from ternary.chat import Messages
+from ternary.config import MAX_CONTEXT
+from ternary.errors import ClosedError, TernaryError, translated_errors
+from ternary.generation.options import GenerationOptions
+from ternary.generation.results import Result
+from ternary.generation.scheduler import MAX_SLOTS
+from ternary.generation.sequence import Generation
+from ternary.generation.stream import Stream
+from ternary.hub import resolve_model
+from ternary.loaded import LoadedModel, Text
+from ternary.perplexity import Perplexity, measure_perplexity
+
+
+class LLM:
+    """A GGUF model, ready to run. Any thread may call it; `close` frees its threads and memory.
+
+    `model` is a path or `hf:owner/repo[/file]`. `n_threads` defaults to the physical cores. `n_ctx` defaults to the
+    model's own context up to 4096, and 0 means all of it. `n_parallel` sequences are generated in one pass.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        n_threads: int | None = None,
+        n_ctx: int | None = None,
+        *,
+        n_parallel: int = 8,
+        full_head: bool = False,
+        kernel_config: str | os.PathLike[str] | None = None,
+        i2s_layout: Literal["x86", "arm"] = "x86",
+        chat_template: str | None = None,
+    ) -> None:
+        for name, value, least, most in [
+            ("n_ctx", n_ctx or 0, 0, MAX_CONTEXT),
+            ("n_parallel", n_parallel, 1, MAX_SLOTS),
+        ]:
+            if not isinstance(value, int) or not least <= value <= most:
+                raise TernaryError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+        threads, path = cpus.thread_count(n_threads), resolve_model(model)
+        with translated_errors(), contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(GGUFFile(path, kernel_config=kernel_config, i2s_layout=i2s_layout))
+            loaded = LoadedModel(file, threads, n_ctx, n_parallel, full_head, i2s_layout, chat_template)
+            on_failure.pop_all()
+        self.path = path.absolute()
+        self.n_threads, self.n_ctx, self.n_vocab = threads, loaded.context, loaded.config.vocabulary
+        self.isa = loaded.isa.name
+        self._open: LoadedModel | None = loaded
+        self._close = weakref.finalize(self, loaded.close)
+        self._rebuild = partial(
+            type(self),
+            self.path if isinstance(model, os.PathLike) or Path(model) == path else model,
+            n_threads,
+            n_ctx,
+            n_parallel=n_parallel,
+            full_head=full_head,
+            kernel_config=kernel_config and Path(kernel_config).absolute(),
+            i2s_layout=i2s_layout,
+            chat_template=chat_template,
+        )
+
+    def close(self) -> None:
+        self._open = None
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
+        return self._rebuild, ()
+
+    def __repr__(self) -> str:
+        return f"LLM({str(self.path)!r}, n_threads={self.n_threads}, n_ctx={self.n_ctx})"
+
+    def tokenize(self, text: str, add_bos: bool = True, special: bool = False) -> list[int]:
+        """BOS is added only if the model uses one. With `special`, the text may spell control tokens."""
+        return self.loaded.tokenizer.encode(text, add_bos=add_bos, special=special)
+
+    def detokenize(self, ids: Sequence[int] | np.ndarray) -> str:
+        tokenizer = self.loaded.tokenizer
+        return tokenizer.decode([token for token in self.loaded.ids(ids) if token < len(tokenizer)])
+
+    @overload
+    def generate(self, prompt: list[str] | list[list[int]], *, special: bool = ..., **options: Any) -> list[Result]: ...
+    @overload
+    def generate(self, prompt: Text, *, special: bool = ..., **options: Any) -> Result: ...
+    def generate(self, prompt: Any, *, special: bool = True, **options: Any) -> Result | list[Result]:
+        """Continue a prompt (text or token ids), or each of a list of prompts. See `GenerationOptions`."""
+        several = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], int | np.integer))
+        settings = GenerationOptions.from_keywords(options)
+        prompts = [self.loaded.prompt_ids(one, special=special) for one in (prompt if several else [prompt])]
+        with self._running([self.loaded.generation(ids, settings) for ids in prompts]) as streams:
+            results = [stream.wait() for stream in streams]
+        return results if several else results[0]
+
+    def stream(self, prompt: Text, *, special: bool = True, **options: Any) -> Stream:
+        """As `generate`, but gives the text piece by piece."""
+        ids = self.loaded.prompt_ids(prompt, special=special)
+        return self._stream(self.loaded.generation(ids, GenerationOptions.from_keywords(options)))
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = ..., **options: Any) -> Result: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Result | Stream:
+        """The reply to a list of {"role": ..., "content": ...}. The oldest turns go if the context is too small."""
+        generation = self.loaded.chat_generation(messages, GenerationOptions.from_keywords(options))
+        if stream:
+            return self._stream(generation)
+        with self._running([generation]) as (reply,):
+            return reply.wait()
+
+    @translated_errors()
+    def logits(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """float32 (len(ids), vocabulary): row i predicts the token after ids[i]."""
+        return evaluation.all_logits(self.loaded.engine(), self.loaded.ids(ids))
+
+    @translated_errors()
+    def score(self, context: Text, continuations: Sequence[Text]) -> list[evaluation.Score]:
+        """How likely each continuation is after the context, which is computed once."""
+        if isinstance(continuations, str):
+            raise TernaryError("continuations must be a list, even of one")
+        model = self.loaded
+        tails = [model.ids(each, continues=True) for each in continuations]
+        return evaluation.score(model.engine(), model.ids(context), tails)
+
+    @translated_errors()
+    def perplexity(
+        self,
+        text: str,
+        n_ctx: int | None = None,
+        chunks: int | None = None,
+        *,
+        stride: int | None = None,
+        against: "LLM | None" = None,
+        progress: Callable[[int, int, float], None] | None = None,
+    ) -> Perplexity:
+        """As llama-perplexity, in windows of `n_ctx` (512). `progress` gets windows done, total, and the figure."""
+        size = min(512, self.n_ctx) if n_ctx is None else n_ctx
+        return measure_perplexity(
+            self.loaded, text, size, chunks, stride, against.loaded if against else None, progress
+        )
+
+    @translated_errors()
+    def embed(
+        self, texts: str | Sequence[Text], pooling: evaluation.Pooling = "mean", normalize: bool = True
+    ) -> np.ndarray:
+        """float32 (len(texts), width) from the final hidden states; one string gives one vector."""
+        ids = [self.loaded.prompt_ids(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        vectors = evaluation.embed(self.loaded.engine(), ids, pooling, normalize)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    @property
+    def loaded(self) -> LoadedModel:
+        """For the package's own front ends; not part of the API."""
+        if self._open is None:
+            raise ClosedError
+        return self._open
+
+    def _stream(self, generation: Generation) -> Stream:
+        generation.reports_progress = True
+        stream = Stream(generation, self)
+        self.loaded.engine().start(generation)
+        return stream
+
+    @contextlib.contextmanager
+    def _running(self, generations: list[Generation]) -> Iterator[list[Stream]]:
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(Stream(generation, self)) for generation in generations]
+            self.loaded.engine().start(*generations)
+            yield streams

@@ -1,0 +1,133 @@
+"""An open model file with its weights in memory, and the engine that runs it in this process."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggufio import GGUFFile
+from ternary.chat import Messages, fit_conversation
+from ternary.chat_template import ChatTemplate
+from ternary.config import MAX_CONTEXT, read_config
+from ternary.engine import Engine
+from ternary.errors import TernaryError
+from ternary.generation.options import GenerationOptions
+from ternary.generation.sequence import Generation
+from ternary.kernels import isa
+from ternary.tokenizer import Tokenizer, has_tokenizer
+from ternary.weights import load_weights
+
+if TYPE_CHECKING:
+    from ternary.generation.grammar import JsonGrammars
+
+DEFAULT_CONTEXT = 4096
+_SLOW_TO_LOAD_BYTES = 64 << 20
+_MOST_CHARACTERS_PER_TOKEN = 256
+Text = str | Sequence[int] | np.ndarray
+
+log = logging.getLogger(__name__)
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        file: GGUFFile,
+        threads: int,
+        context: int | None,
+        slots: int,
+        full_head: bool,
+        i2s_layout: str,
+        chat_template: str | None,
+    ) -> None:
+        started = time.perf_counter()
+        self.file, self.threads, self.slots, self.isa = file, threads, slots, isa.choose()
+        self.config = config = read_config(file)
+        self.context = context or min(config.context, DEFAULT_CONTEXT if context is None else MAX_CONTEXT)
+        self._tokenizer = read_tokenizer(file, config.vocabulary)
+        self._template_source = chat_template
+        if sum(tensor.nbytes for tensor in file.tensors.values()) >= _SLOW_TO_LOAD_BYTES:
+            log.info("loading %s", file.path.name)
+        self.weights = load_weights(file, config, self.isa, threads, full_head, i2s_layout)
+        self._engines: dict[int, Engine] = {}
+        self._locks: dict[int, threading.Lock] = {}
+        self.engine()
+        self.load_seconds = time.perf_counter() - started
+
+    def engine(self) -> Engine:
+        """A forked process inherits the weights but no threads, so it gets an engine of its own."""
+        process = os.getpid()
+        with self._locks.setdefault(process, threading.Lock()):
+            if process not in self._engines:
+                engine = Engine(self.config, self.weights, self.isa, self.threads, self.context, self.slots)
+                self._engines = {process: engine}
+            return self._engines[process]
+
+    def close(self) -> None:
+        for engine in self._engines.values():
+            engine.close()
+        self.file.close()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise TernaryError(f"{self.file.path.name} has no tokenizer, so it takes only token ids")
+        return self._tokenizer
+
+    def ids(self, text: Text, *, special: bool = False, continues: bool = False) -> list[int]:
+        """Text as tokens, or given tokens once they are checked."""
+        if isinstance(text, str):
+            return (
+                self.tokenizer.encode_continuation(text) if continues else self.tokenizer.encode(text, special=special)
+            )
+        ids = text.tolist() if isinstance(text, np.ndarray) else text
+        if not isinstance(ids, Sequence) or isinstance(ids, bytes | bytearray):
+            raise TernaryError(f"expected a string or a list of token ids, not {type(text).__name__}")
+        for token in ids:
+            if not isinstance(token, int | np.integer) or not 0 <= token < self.config.vocabulary:
+                raise TernaryError(
+                    f"token ids run from 0 to {self.config.vocabulary - 1}, and {token!r:.40} is not one"
+                )
+        return list(map(int, ids))
+
+    def prompt_ids(self, text: Text, *, special: bool = False) -> list[int]:
+        """As `ids`, but a text far too long for the context is refused without being tokenized."""
+        if isinstance(text, str) and len(text) > self.context * _MOST_CHARACTERS_PER_TOKEN:
+            raise TernaryError(
+                f"the text has {len(text)} characters, too many for the context of {self.context} tokens"
+            )
+        return self.ids(text, special=special)
+
+    def generation(self, prompt: list[int], options: GenerationOptions) -> Generation:
+        constraint = None if options.json_schema is None else self._grammars.constraint(options.json_schema)
+        vocabulary = self.config.vocabulary
+        return Generation(prompt, options, self._tokenizer, constraint, vocabulary, self.context, self.load_seconds)
+
+    def chat_generation(self, messages: Messages, options: GenerationOptions) -> Generation:
+        ids, dropped = fit_conversation(self.chat_template, messages, self.context, options.max_tokens)
+        generation = self.generation(ids, options)
+        generation.dropped_messages = dropped
+        return generation
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.file.metadata, self.tokenizer, self._template_source)
+
+    @cached_property
+    def _grammars(self) -> "JsonGrammars":
+        from ternary.generation.grammar import JsonGrammars
+
+        return JsonGrammars(self.tokenizer, self.config.vocabulary)
+
+
+def read_tokenizer(file: GGUFFile, vocabulary: int) -> Tokenizer | None:
+    if not has_tokenizer(file.metadata):
+        return None
+    tokenizer = Tokenizer(file.metadata)
+    if len(tokenizer) > vocabulary:
+        raise TernaryError(f"the tokenizer has {len(tokenizer)} tokens, but the embedding has only {vocabulary} rows")
+    return tokenizer

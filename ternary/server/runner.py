@@ -1,0 +1,56 @@
+"""Listening, and stopping cleanly."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from ternary.errors import TernaryError
+from ternary.llm import LLM
+from ternary.server.app import Service
+from ternary.server.guard import Guard, is_loopback
+
+_GRACE_SECONDS = 3  # for running replies, once a signal asks the server to stop
+
+
+def listen(host: str, port: int, api_key: str | None) -> socket.socket:
+    if not api_key and not is_loopback(host):
+        raise TernaryError(f"other computers could reach {host!r}, so listening there needs --api-key")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise TernaryError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def run_server(
+    llm: LLM, listener: socket.socket, api_key: str | None, draft: bool, on_ready: Callable[[str], None]
+) -> None:
+    host, port = listener.getsockname()[:2]
+    engine = llm.loaded.engine()
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # Closing the engine ends each unfinished reply with an error that its client can read.
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, engine.close)
+            await super().shutdown(sockets)
+
+    app = Guard(Service(llm, draft).app, is_loopback(host), api_key, llm.loaded.slots)
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_level="error",
+        proxy_headers=False,
+        timeout_graceful_shutdown=2 * _GRACE_SECONDS,
+    )
+    # uvicorn raises the signal again once it has stopped, which would turn a clean stop into a killed process.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    Server(config).run([listener])

@@ -1,0 +1,111 @@
+"""From a file's codes and scales to the most compact kernel layout that holds them unchanged."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+
+import numpy as np
+
+from ggufio import Codes, Tensor, TensorType
+from ternary.kernels import memory
+from ternary.kernels.isa import Isa
+from ternary.kernels.layout import TERNARY_BLOCK, Layout, PackedMatrix
+from ternary.weights.image import Image
+
+_PIECE_WEIGHTS = 1 << 20
+
+
+def layouts(kind: TensorType, isa: Isa, bitnet: bool) -> Iterator[Layout]:
+    """Layouts that might hold such a tensor, best first. The last one always does."""
+    if not kind.group:
+        yield Layout(isa, kind.levels, kind.zero, 0)
+        return
+    if kind.levels <= 4 and kind.zero == 1 and not kind.has_mins:
+        # Whole-row scales go with whole-token activation scales, which only BitNet's training makes safe.
+        if bitnet:
+            yield Layout(isa, 3, 1, 0)
+        if kind.group == TERNARY_BLOCK:
+            yield Layout(isa, 3, 1, TERNARY_BLOCK, half_scales=True)
+    for half_scales in (True, False):
+        yield Layout(isa, kind.levels, kind.zero, min(kind.group, 128), half_scales, kind.has_mins)
+
+
+def likely_layouts(tensor: Tensor, isa: Isa, bitnet: bool) -> Iterator[Layout]:
+    """Those that hold the first row, where a misfit nearly always shows."""
+    for layout in layouts(tensor.type, isa, bitnet):
+        if not tensor.type.group or _fitted_codes(tensor, layout, 0, 1):
+            yield layout
+
+
+def room_needed(layout: Layout, rows: int, columns: int) -> int:
+    return _scale_bytes(rows) + layout.size(rows, columns)
+
+
+def add_tensor(image: Image, tensor: Tensor, isa: Isa, bitnet: bool, executor: Executor) -> None:
+    # A TL tile is decoded whole, so pieces should not cut one.
+    multiple = tensor.tiles.rows if tensor.tiles else 1
+    for layout in likely_layouts(tensor, isa, bitnet):
+        fitted = functools.partial(_fitted_codes, tensor, layout)
+        if add_matrix(image, tensor.name, layout, tensor.shape, fitted, executor, multiple):
+            return
+    raise AssertionError(f"no layout holds {tensor}")
+
+
+def add_matrix(
+    image: Image,
+    name: str,
+    layout: Layout,
+    shape: tuple[int, ...],
+    read: Callable[[int, int], Codes | None],
+    executor: Executor,
+    row_multiple: int = 1,
+) -> bool:
+    """Pack what `read` gives for each range of rows. False if it ever gives None."""
+    rows, columns = shape
+    fields = {field.name: getattr(layout, field.name) for field in dataclasses.fields(layout) if field.name != "isa"}
+    image.add(name, room_needed(layout, rows, columns), layout=fields, shape=shape)
+    matrix = stored_matrix(image, name, layout.isa)
+    matrix.row_scales[rows:] = 0
+    step = memory.round_up(_PIECE_WEIGHTS // columns, int(np.lcm(row_multiple, layout.isa.tile)))
+
+    def pack(start: int) -> bool:
+        stop = min(start + step, rows)
+        codes = read(start, stop)
+        if codes is not None:
+            layout.pack(*codes, out=matrix.data[layout.size(start, columns) : layout.size(stop, columns)])
+            matrix.row_scales[start:stop] = 1 if layout.group else codes.scales[:, 0]
+        return codes is not None
+
+    return all(list(executor.map(pack, range(0, rows, step))))
+
+
+def stored_matrix(image: Image, name: str, isa: Isa) -> PackedMatrix:
+    entry, data = image.entries[name], image[name]
+    rows, columns = entry["shape"]
+    split = _scale_bytes(rows)
+    return PackedMatrix(Layout(isa, **entry["layout"]), rows, columns, data[split:], data[:split].view(np.float32))
+
+
+def _scale_bytes(rows: int) -> int:
+    return 4 * memory.round_up(rows, 64)
+
+
+def _fitted_codes(tensor: Tensor, layout: Layout, start: int, stop: int) -> Codes | None:
+    kind = tensor.type
+    codes, scales, mins = tensor.codes(start, stop)
+    if layout.levels < kind.levels and codes.max() >= layout.levels:
+        return None
+    if kind.group and not layout.group:
+        # Quantizers give a block of zeros the scale zero.
+        common = np.take_along_axis(scales, np.abs(scales).argmax(axis=1, keepdims=True), axis=1)
+        if not ((scales == common) | (scales == 0)).all():
+            return None
+        codes.reshape(*scales.shape, -1)[scales == 0] = kind.zero
+        return Codes(codes, common)
+    if layout.group < kind.group:
+        scales = scales.repeat(kind.group // layout.group, axis=1)
+    with np.errstate(over="ignore"):
+        if layout.half_scales and any(x is not None and (x.astype(np.float16) != x).any() for x in (scales, mins)):
+            return None
+    return Codes(codes, scales, mins)

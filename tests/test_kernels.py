@@ -1,0 +1,186 @@
+"""Each kernel against plain NumPy, on every instruction set that this CPU runs."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ternary.kernels import isa as isas
+from ternary.kernels import memory
+from ternary.kernels.attention import Attention, AttentionShape, Rope, Run
+from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix
+from ternary.kernels.pool import Pool
+from ternary.kernels.program import Norm, Product, Program
+from ternary.kernels.records import Combine
+
+TERNARY = {"levels": 3, "zero": 1, "group": 0}
+LAYOUTS = {
+    "ternary": TERNARY,
+    "ternary-256": {"levels": 3, "zero": 1, "group": 256, "half_scales": True},
+    "1-bit": {"levels": 2, "zero": 0, "group": 128, "half_scales": True, "has_mins": True},
+    "2-bit": {"levels": 4, "zero": 1, "group": 128, "half_scales": True},
+    "4-bit-rows": {"levels": 16, "zero": 8, "group": 0},
+    "5-bit": {"levels": 32, "zero": 0, "group": 32, "has_mins": True},
+    "6-bit": {"levels": 64, "zero": 32, "group": 16},
+    "8-bit": {"levels": 256, "zero": 128, "group": 32, "half_scales": True},
+}
+
+
+@pytest.fixture(scope="module", params=isas.available(), ids=lambda isa: f"{isa.name}-{len(isa.features)}")
+def pool(request):
+    pool = Pool(request.param, 3)
+    yield pool
+    pool.close()
+
+
+def buffer(values):
+    out = memory.rows(memory.round_up(len(values), 4), values.shape[1])
+    out[: len(values)] = values
+    return out
+
+
+def packed(layout, codes, scales, mins=None):
+    rows, columns = codes.shape
+    data, row_scales = memory.zeros(layout.size(rows, columns)), memory.rows(1, rows)[0]
+    layout.pack(codes, scales, mins, data)
+    row_scales[:] = 1 if layout.group else scales[:, 0]
+    return PackedMatrix(layout, rows, columns, data, row_scales)
+
+
+def multiply(pool, matrix, x, norm=None, combine=Combine.STORE, before=None):
+    out = buffer(np.zeros((len(x), matrix.rows)) if before is None else before)
+    program = Program(pool, len(x))
+    program.linear(buffer(x), [Product(matrix, out, combine)], norm)
+    program.run(len(x))
+    return out[: len(x)].copy()
+
+
+def quantized(x, group):
+    groups = x.reshape(len(x), -1, group or x.shape[1])
+    factor = np.float32(127) / np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-30 if group else 1e-5))
+    return (np.rint(groups * factor).astype(np.float64) / factor).reshape(x.shape)
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * max(np.abs(expected).max(), 1e-20))
+
+
+@settings(max_examples=15)
+@given(rows=st.integers(1, 1500), columns=st.integers(1, 900), tokens=st.sampled_from([1, 2, 3, 7, 33, 70, 141]))
+def test_ternary_sums_are_exact_for_any_shape(pool, rows, columns, tokens):
+    rng = np.random.default_rng(rows)
+    codes = rng.integers(0, 3, (rows, columns), np.uint8)
+    x = rng.integers(-127, 128, (tokens, columns)).astype(np.float32)
+    x[:, 0] = 127
+    matrix = packed(Layout(pool.isa, **TERNARY), codes, np.ones((rows, 1), np.float32))
+    assert np.array_equal(multiply(pool, matrix, x), x @ (codes.T - np.float32(1)))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layout_matches_reference_and_batch_equals_single(pool, name):
+    layout, rng = Layout(pool.isa, **LAYOUTS[name]), np.random.default_rng(1)
+    rows, columns = 77, 768 if layout.group else 8640
+    codes = rng.integers(0, layout.levels, (rows, columns), np.uint8)
+    codes[0], codes[1], codes[2] = 0, layout.levels - 1, layout.zero
+    group = layout.group or columns
+    scales, mins = rng.normal(size=(2, rows, columns // group)).astype(np.float16).astype(np.float32)
+    weights = (codes - np.float64(layout.zero)) * scales.repeat(group, 1) + layout.has_mins * mins.repeat(group, 1)
+    matrix = packed(layout, codes, scales, mins if layout.has_mins else None)
+    x = rng.normal(size=(67, columns)).astype(np.float32)
+    x[0], x[1], x[2] = 1, -1, 0
+    together = multiply(pool, matrix, x)
+    for got, expected in zip(together, quantized(x, layout.group) @ weights.T, strict=True):
+        assert_close(got, expected)
+    for start, stop in [(0, 1), (1, 2), (2, 4), (4, 7), (7, 12), (66, 67)]:
+        assert np.array_equal(multiply(pool, matrix, x[start:stop]), together[start:stop])
+
+
+@pytest.mark.parametrize(("kind", "columns"), [("F32", 100), ("F16", 576), ("BF16", 37)])
+def test_dense_matches_reference_and_batch_equals_single(pool, kind, columns):
+    rng = np.random.default_rng(2)
+    weights = rng.normal(size=(71, columns)).astype(np.float32)
+    weights[0] *= 1e-6  # subnormal in float16
+    stored = {"F32": weights, "F16": weights.astype(np.float16), "BF16": (weights.view("u4") >> 16).astype("u2")}[kind]
+    exact = (stored.astype("u4") << 16).view("f4") if kind == "BF16" else stored
+    matrix = DenseMatrix(kind, *weights.shape, stored)
+    x, weight = rng.normal(size=(53, columns)).astype(np.float32), rng.normal(size=(1, columns))
+    norm = Norm(buffer(weight)[0], 1e-5)
+    together = multiply(pool, matrix, x, norm)
+    for got, expected in zip(together.T, exact.astype(np.float64) @ rms_norm(x, weight).T, strict=True):
+        assert_close(got, expected)
+    assert np.array_equal(multiply(pool, matrix, x[5:6], norm), together[5:6])
+
+
+@pytest.mark.parametrize(
+    ("combine", "reference"),
+    [
+        (Combine.ADD, lambda old, new: old + new),
+        (Combine.SILU_GATE, lambda old, new: old * 0.5 * (1 + np.tanh(old / 2)) * new),
+        (Combine.RELU2_GATE, lambda old, new: np.maximum(old, 0) ** 2 * new),
+    ],
+)
+def test_products_combine_with_the_output(pool, combine, reference):
+    rng = np.random.default_rng(3)
+    matrix = packed(Layout(pool.isa, **TERNARY), rng.integers(0, 3, (70, 90), np.uint8), np.ones((70, 1), "f4"))
+    x, before = rng.normal(size=(3, 90)).astype("f4"), (rng.normal(size=(3, 70)) * [[1], [10], [1000]]).astype("f4")
+    expected = reference(before.astype(np.float64), multiply(pool, matrix, x))
+    np.testing.assert_allclose(multiply(pool, matrix, x, None, combine, before), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_quantizing_does_not_hide_non_finite_activations(pool, poison):
+    matrix = packed(Layout(pool.isa, **TERNARY), np.zeros((8, 90), np.uint8), np.ones((8, 1), "f4"))
+    x = np.ones((2, 90), np.float32)
+    x[1, 40] = poison
+    assert np.isfinite(multiply(pool, matrix, x)).all(axis=1).tolist() == [True, False]
+
+
+def reference_attention(q, k, v, rope, norm):
+    def rotate(x):
+        x = rms_norm(x, norm) if norm is not None else x.astype(np.float64)
+        pairs = np.arange(len(rope.frequencies))
+        first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+        turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * np.outer(range(len(x)), rope.frequencies))[:, None]
+        x[..., first], x[..., second] = turned.real, turned.imag
+        return x
+
+    group = q.shape[1] // k.shape[1]
+    keys, values = (x.astype(np.float16).astype(np.float64).repeat(group, 1) for x in (rotate(k), v))
+    scores = np.einsum("qhd,khd->hqk", rotate(q), keys) / np.sqrt(q.shape[2])
+    weights = np.exp(scores - scores.max(-1, keepdims=True)) * np.tri(len(q))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(len(q), -1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "pairs", "adjacent", "normed"),
+    [(6, 2, 100, 50, False, True), (2, 2, 100, 20, True, False), (8, 1, 64, 32, True, False)],
+)
+def test_attention_matches_reference_however_it_is_cut(pool, heads, kv_heads, size, pairs, adjacent, normed):
+    rng, tokens = np.random.default_rng(4), 300
+    shape, rope = AttentionShape(2, heads, kv_heads, size), Rope(1e4 ** -(np.arange(pairs) / pairs), adjacent)
+    q, k, v = (rng.normal(size=(tokens, count, size)).astype("f4") for count in (heads, kv_heads, kv_heads))
+    weight = rng.normal(size=(1, size)).astype("f4") if normed else None
+    norm = Norm(buffer(weight)[0], 1e-5) if normed else None
+    attention, program = Attention(shape, rope, tokens, tokens, pool.threads), Program(pool, tokens)
+    attention.record_store(program, 1, norm, norm)
+    attention.record_attend(program, 1)
+
+    def attend(cuts):
+        cache, outputs = np.full(shape.cache_bytes(tokens), 0xFF, np.uint8), []  # unwritten positions are NaN
+        for start, stop in zip([0, *cuts], [*cuts, tokens], strict=True):
+            for target, source in [(attention.q, q), (attention.k, k), (attention.v, v)]:
+                target[: stop - start] = source[start:stop].reshape(stop - start, -1)
+            attention.plan([Run(memory.address(cache), start, stop - start)])
+            attention.set_positions(range(start, stop))
+            program.run(stop - start)
+            outputs.append(attention.out[: stop - start].copy())
+        return np.concatenate(outputs)
+
+    at_once = attend([])
+    assert_close(at_once, reference_attention(q, k, v, rope, weight), 3e-4)  # a key may round to the next float16
+    assert np.array_equal(attend(range(1, tokens)), at_once)
+    assert np.array_equal(attend([5, 123, 131, 250, 261]), at_once)
