@@ -16,6 +16,8 @@ from ternary.kernels.records import Combine
 MAX_CONTEXT = 1 << 20
 _MAX_LAYERS = 1024
 _MAX_VOCABULARY = 1 << 22
+# Our converter sets it for a model trained on one int8 scale per token. I2_S implies that; block types do not.
+BITNET_KEY = "general.bitnet_activations"
 EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
 
@@ -23,14 +25,14 @@ EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freq
 class Architecture:
     gate: Combine = Combine.SILU_GATE
     adjacent_rope: bool = False
-    bitnet: bool = False  # has sub-norms, and was trained on activations with one int8 scale per token
+    sub_norms: bool = False
     head_norms: bool = False
 
 
-_B158 = Architecture(gate=Combine.RELU2_GATE, bitnet=True)
+_B158 = Architecture(gate=Combine.RELU2_GATE, sub_norms=True)
 ARCHITECTURES = {
     "llama": Architecture(adjacent_rope=True),
-    "bitnet": Architecture(bitnet=True),
+    "bitnet": Architecture(sub_norms=True),
     "bitnet-b1.58": _B158,
     "bitnet-25": _B158,
     "qwen3": Architecture(head_norms=True),
@@ -61,6 +63,7 @@ class Config:
     attention: AttentionShape
     rope: Rope
     epsilon: float
+    bitnet_activations: bool  # trained on activations with one int8 scale per token
     repairs: tuple[str, ...]
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -78,7 +81,7 @@ class Config:
             "ffn_up": (self.ffn, width),
             "ffn_down": (width, self.ffn),
         }
-        if self.architecture.bitnet:
+        if self.architecture.sub_norms:
             layer |= {"attn_sub_norm": (queries,), "ffn_sub_norm": (self.ffn,)}
         if self.architecture.head_norms:
             layer |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
@@ -154,6 +157,7 @@ def read_config(file: GGUFFile) -> Config:
         attention=attention,
         rope=_read_rope(keys, attention.head_size, context, architecture.adjacent_rope),
         epsilon=keys.real("attention.layer_norm_rms_epsilon"),
+        bitnet_activations=architecture.sub_norms or metadata.get(BITNET_KEY) is True,
         repairs=tuple(repairs),
     )
     _check_tensors(file, config)

@@ -82,7 +82,7 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
+    def __reduce__(self) -> tuple[Callable[[], "LLM"], tuple[()]]:
         return self._rebuild, ()
 
     def __repr__(self) -> str:

@@ -19,3 +19,31 @@ def shared():
     if not (folder / "models").is_dir():
         pytest.skip("needs the reference files in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(request, tmp_path_factory):
+    """Keeps compiled kernels between test runs, but out of the user's own cache."""
+    store = getattr(request.config, "cache", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TERNARY_CACHE_DIR", str(store.mkdir("ternary") if store else tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def demo():
+    from ternary import LLM
+
+    with LLM(DEMO) as llm:
+        yield llm
+
+
+@pytest.fixture
+def many_cpus(monkeypatch):
+    """Lets a model have more real threads than this computer has CPUs."""
+    monkeypatch.setattr("ternary.cpus.usable_cpus", lambda: 64)
+
+
+@pytest.fixture
+def screen_small_heads(monkeypatch):
+    monkeypatch.setattr("ternary.weights.loading.SCREEN_FROM_BYTES", 0)

@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 
 import ternary.convert.model
 from ggufio import GGUFFile
+from ternary.config import BITNET_KEY
 from ternary.convert import convert
-from ternary.convert.model import BITNET_KEY
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
 

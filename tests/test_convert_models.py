@@ -1,9 +1,8 @@
 """Converted checkpoints, run by the engine, against what transformers computes from the checkpoints."""
 
-import json
-
 import numpy as np
 import pytest
+from model_files import assert_pass_marks
 from test_convert import write_tokenizer
 
 from ternary import LLM
@@ -14,15 +13,7 @@ from ternary.convert import convert
 @pytest.mark.parametrize("name", ["tiny-b158", "tiny-llama", "tiny-bitnet"])
 def test_reference_checkpoints_meet_the_pass_marks(name, type_name, shared, tmp_path):
     convert(shared / "models" / "checkpoints" / name, tmp_path / "model.gguf", type_name)
-    llm = LLM(tmp_path / "model.gguf", n_threads=1)
-    errors, same_top = [], []
-    for case in json.loads((shared / "models" / f"{name}.expected.json").read_text(encoding="utf-8"))["cases"]:
-        prompt = case["prompt_ids"]
-        assert llm.tokenize(case["prompt"], special=True) == prompt
-        logits = llm.logits(prompt + case["greedy_ids"][:-1])[len(prompt) - 1 :]
-        errors.extend(np.abs(np.take_along_axis(logits, np.array(case["top5_ids"]), 1) - case["top5_logits"]))
-        same_top.extend(logits.argmax(axis=1) == case["greedy_ids"])
-    assert np.mean(errors) <= 0.06 and np.max(errors) <= 0.5 and np.mean(same_top) >= 0.96
+    assert_pass_marks(LLM(tmp_path / "model.gguf"), shared / "models" / f"{name}.expected.json")
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

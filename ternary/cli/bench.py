@@ -1,5 +1,6 @@
 """`ternary bench`"""
 
+import re
 from typing import Any
 
 import click
@@ -8,7 +9,9 @@ from ternary.cli import options, terminal
 
 
 def _counts(_: click.Context, __: click.Parameter, text: str) -> list[int]:
-    return [click.IntRange(min=0).convert(part, None, None) for part in text.split(",")]
+    if not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", text):
+        raise click.BadParameter(f"{text!r} is not a number of tokens, or a list such as 16,512")
+    return [int(part) for part in text.split(",")]
 
 
 @click.command(cls=options.Command)

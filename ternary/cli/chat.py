@@ -1,6 +1,7 @@
 """`ternary chat`"""
 
 import contextlib
+import io
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -31,16 +32,15 @@ def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
     if interactive:
         with contextlib.suppress(ImportError):  # Windows has none, but its console edits lines itself
             import readline  # noqa: F401
-        terminal.note(
-            f"{terminal.describe_engine(llm)}. Ctrl-C stops a reply; Ctrl-{'Z' if sys.platform == 'win32' else 'D'} leaves."
-        )
-    else:
-        sys.stdin = click.get_text_stream("stdin", encoding="utf-8-sig", errors="surrogateescape")
+        end_of_input = "Ctrl-Z, Enter" if sys.platform == "win32" else "Ctrl-D"
+        terminal.note(f"{terminal.describe_engine(llm)}. Ctrl-C stops a reply; {end_of_input} leaves.")
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[dict[str, str]] = []
     while True:
         try:
-            line = input("> " if interactive else "").removesuffix("\r")
+            line = input("> " if interactive else "")
             if line.strip():
                 _take_turn(llm, opening, turns, line, settings)
         except EOFError:

@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from ggufio import GGUFError, GGUFFile, TensorType
 from ggufio.writer import NewTensor, check_destination, write_gguf
+from ternary.config import BITNET_KEY
 from ternary.convert.checkpoint import read_checkpoint
-from ternary.convert.model import BITNET_KEY, Model, Weights
+from ternary.convert.model import Model, Weights
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
 from ternary.errors import TernaryError
 from ternary.hub import resolve_checkpoint

@@ -9,8 +9,6 @@ import numpy as np
 from ggufio import Tensor
 from ggufio.header import ValueTypes
 
-# Set for a model trained on activations with one int8 scale per token. I2_S implies that; the block types do not.
-BITNET_KEY = "general.bitnet_activations"
 # Weights converted in one step: memory stays small whatever the model's size, and temporaries stay in cache.
 _PIECE = 1 << 19
 

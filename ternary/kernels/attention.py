@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -125,7 +125,7 @@ class Attention:
         table[:, 2, second] = np.sin(angles) * rope.magnitude
         table[:, 1, first] = -table[:, 2, second]
 
-    def _common(self, layer: int) -> dict[str, object]:
+    def _common(self, layer: int) -> dict[str, Any]:
         shape = self._shape
         return {
             "batch": self._batch,

@@ -14,7 +14,7 @@ _Native = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 
 
 def system_function(name: str) -> int:
-    library = ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)
+    library = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 

@@ -50,7 +50,7 @@ class Completion:
 def parse_completion(fields: Fields, model: LoadedModel, chat: bool, draft: bool) -> Completion:
     stream, count = _take(fields, "stream", bool, False), _take(fields, "n", int, 1)
     stream_usage = _take(_take(fields, "stream_options", dict, {}), "include_usage", bool, False)
-    prompts = [_messages(_take(fields, "messages", list))] if chat else _texts(fields, "prompt", MAX_CHOICES)
+    prompts: list[Any] = [_messages(_take(fields, "messages", list))] if chat else _texts(fields, "prompt", MAX_CHOICES)
     if not 0 < count * len(prompts) <= MAX_CHOICES:
         raise ApiError(400, f"n times the number of prompts must be from 1 to {MAX_CHOICES}", "n")
     options = _options(fields, chat, draft)
@@ -125,7 +125,7 @@ def _messages(messages: list[Any]) -> list[dict[str, str]]:
 
 
 def _options(fields: Fields, chat: bool, draft: bool) -> GenerationOptions:
-    given = {"draft": draft} | {name: fields.pop(name) for name in _OPTIONS if name in fields}
+    given: Fields = {"draft": draft} | {name: fields.pop(name) for name in _OPTIONS if name in fields}
     if "max_completion_tokens" in fields:
         given["max_tokens"] = fields.pop("max_completion_tokens")
     if type(seed := given.get("seed")) is int and seed < 0:

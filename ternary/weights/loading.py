@@ -101,7 +101,7 @@ def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     for tensor in layers if screened else [*layers, head]:
         if tensor.type.levels:
             total += repack.room_needed(
-                next(repack.likely_layouts(tensor, isa, config.architecture.bitnet)), *tensor.shape
+                next(repack.likely_layouts(tensor, isa, config.bitnet_activations)), *tensor.shape
             )
         else:
             total += tensor.nbytes
@@ -128,7 +128,7 @@ def _repack(
     config: Config, matrices: list[Tensor], final_norm: np.ndarray | None, isa: Isa, executor: Executor
 ) -> Image:
     """With `final_norm`, the head gets a screen."""
-    bitnet, head = config.architecture.bitnet, matrices[-1]
+    bitnet, head = config.bitnet_activations, matrices[-1]
     quantized = [tensor for tensor in matrices if tensor.type.levels]
     room = sum(
         max(repack.room_needed(layout, *tensor.shape) for layout in repack.layouts(tensor.type, isa, bitnet))

@@ -32,7 +32,7 @@ def compile_kernel(name: str, isa: Isa, parameters: dict[str, Any]) -> codegen.A
     function = importlib.import_module(f"{__package__}.{name}").build(isa, **parameters)
     generator = _Codegen(isa)
     context = cpu_target.target_context.subtarget(_internal_codegen=generator, aot_mode=True)
-    flags = compiler.Flags()
+    flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"  # kernels never raise
     library = generator.create_library(name)

@@ -10,7 +10,7 @@ from ternary.kernels.records import TOKEN_TILE
 from ternary.kernels.source.products import emit_output
 from ternary.kernels.source.values import F32, I32, I64, Value, Variable
 from ternary.kernels.source.vector import Emitter, Record, inline
-from ternary.kernels.source.work import Kernel, claim_neighbour
+from ternary.kernels.source.work import Kernel, claim_neighbour, least
 
 _ROW_BLOCK = 32
 _TOKEN_BLOCK = 48
@@ -79,8 +79,8 @@ def build(isa: Isa, format: str, tail: int) -> Kernel:
         while claim_neighbour(thread, row_blocks * ((a.tokens + _TOKEN_BLOCK - 1) // _TOKEN_BLOCK)):
             item = thread.item
             first_row, first_token = item % row_blocks * _ROW_BLOCK, item // row_blocks * _TOKEN_BLOCK
-            count = min(_TOKEN_BLOCK, a.tokens - first_token)
-            for row in range(0, min(_ROW_BLOCK, a.rows - first_row), rows_at_once):
+            count = least(_TOKEN_BLOCK, a.tokens - first_token)
+            for row in range(0, least(_ROW_BLOCK, a.rows - first_row), rows_at_once):
                 locate_rows(a, first_row + row, addresses)
                 for token in range(0, count, TOKEN_TILE):
                     activations = a.input + (first_token + token) * a.input_stride

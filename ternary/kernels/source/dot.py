@@ -8,7 +8,7 @@ from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
 from ternary.kernels.source.products import add_group, segment_offset, tile_writer, unpack_step
 from ternary.kernels.source.values import F32, I8, I32, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter, Record, inline
-from ternary.kernels.source.work import Kernel, claim_neighbour
+from ternary.kernels.source.work import Kernel, claim_neighbour, least
 
 _PREFETCH_BYTES = 4096
 _TOKEN_BLOCK = 64  # their activations stay in the cache while the rows pass
@@ -89,8 +89,8 @@ def build(isa: Isa, layout: Layout) -> Kernel:
             item = thread.item
             tile, start = item % tiles, item // tiles * _TOKEN_BLOCK
             weights = a.weights + tile * tile_bytes
-            for first in range(start, min(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
-                count, rows = min(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride
+            for first in range(start, least(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
+                count, rows = least(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride
                 if count == 1:
                     one(a, weights, rows, thread.work)
                 elif count == 2:

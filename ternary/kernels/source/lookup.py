@@ -13,7 +13,7 @@ from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
 from ternary.kernels.source.products import add_group, segment_offset, tile_writer, unpack_step
 from ternary.kernels.source.values import F32, I8, I16, I32, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter, Record, inline
-from ternary.kernels.source.work import Kernel, claim_item
+from ternary.kernels.source.work import Kernel, claim_item, least
 
 _VECTOR = 64
 _WORD = 256  # one quad of codes for a tile's 64 rows
@@ -139,7 +139,7 @@ def build(isa: Isa, layout: Layout) -> Kernel:
                         if block == 0:
                             clear(totals + token * _WORD, TOKEN_TILE * _WORD)
                         multiply(a, work, weights, block, first, token, totals + token * _WORD)
-            for token in range(min(count, a.tokens - first)):
+            for token in range(least(count, a.tokens - first)):
                 for tile in range(start, stop):
                     write_tile(
                         a, work + _TOTALS + ((tile - start) * count + token) * _WORD, a.input, first + token, tile

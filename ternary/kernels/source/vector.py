@@ -247,6 +247,10 @@ class ByteSum:
 class Record:
     """A record in memory, with its fields as attributes. Each use of a field is a load."""
 
+    _e: Emitter
+    _fields: Any
+    address: Value
+
     def __init__(self, e: Emitter, address: Value, fields: Any) -> None:
         vars(self).update(_e=e, _fields=fields, address=address)
 

@@ -9,6 +9,12 @@ from ternary.kernels.source.vector import Emitter, Record, inline
 Kernel = Callable[[Any, Any], None]
 
 
+@inline
+def least(e: Emitter, first: Value, second: Value) -> Value:
+    """Numba's own `min` goes through its JIT, which a host program may have turned off."""
+    return first.at_most(second)
+
+
 def _claim(e: Emitter, thread: Record, items: Value, in_runs: bool) -> Value:
     thread.items = items
     with e.when(thread.next >= thread.stop):

@@ -1,0 +1,83 @@
+"""One measurement from one engine, each in a fresh process. The peers' other programs lie beside their llama-bench."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TERNARY = [sys.executable, "-m", "ternary"]
+PROMPT = "Once upon a time, there was a girl who"
+
+
+def output_of(*command: object, environment: dict[str, str] | None = None) -> str:
+    """Both streams, since the peers print results on either."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, env=os.environ | (environment or {}))
+    text = (done.stdout + done.stderr).decode(errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{text[-2000:]}")
+    return text
+
+
+def first_json(text: str) -> list[dict]:
+    return json.JSONDecoder().raw_decode(text[text.index("[") :])[0]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`bench` is a peer's llama-bench, or None for ternary."""
+
+    name: str
+    bench: Path | None
+    threads: int
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def program(self, name: str) -> list[object]:
+        if self.bench:
+            return [self.bench.with_name(f"llama-{name}")]
+        return [*TERNARY, "run" if name == "cli" else name]
+
+    def run(self, name: str, model: Path, *arguments: object) -> str:
+        return output_of(*self.program(name), "-m", model, "-t", self.threads, *arguments, environment=self.environment)
+
+    def rate(self, model: Path, prompt: int, generated: int, depth: int = 0, repetitions: int = 1) -> float:
+        sizes = ["-p", prompt, "-n", generated, "-r", repetitions]
+        if not self.bench:
+            return first_json(self.run("bench", model, *sizes, "-d", depth, "--json"))[0]["tokens_per_second"]
+        if depth:  # ik_llama.cpp's way to ask for generation after a prompt
+            sizes = ["-p", 0, "-n", 0, "-gp", f"{depth},{generated}", "-r", repetitions]
+        return first_json(self.run("bench", model, *sizes, "-o", "json"))[0]["avg_ts"]
+
+    def launch(self, model: Path, prompt: str = PROMPT, tokens: int = 1) -> tuple[float, float]:
+        """Seconds to the first generated text, and peak resident gigabytes."""
+        options = ["-m", model, "-t", self.threads, "-c", 4096, "-n", tokens, "-p", prompt, "--ignore-eos", "-s", 1]
+        command = list(map(str, [*self.program("cli"), *options, "--no-display-prompt"]))
+        with tempfile.TemporaryDirectory() as folder:  # for the peer's log file
+            started = time.perf_counter()
+            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            with subprocess.Popen(command, cwd=folder, env=os.environ | self.environment, **pipes) as process:
+                first, seconds = process.stdout.read(1), time.perf_counter() - started
+                process.stdout.read()
+                _, status, usage = os.wait4(process.pid, 0)
+        if status or not first:
+            raise SystemExit(f"{self.name} wrote nothing from {model}")
+        return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+    def first_launch(self, model: Path) -> float:
+        """With nothing compiled or repacked."""
+        with tempfile.TemporaryDirectory(dir=model.parent) as empty:
+            return Engine(self.name, None, self.threads, {"TERNARY_CACHE_DIR": empty}).launch(model)[0]
+
+    def perplexity_seconds(self, model: Path, text: Path) -> float:
+        started = time.perf_counter()
+        self.run("perplexity", model, "-f", text, "-c", 512, "--chunks", 6)
+        return time.perf_counter() - started
+
+    def batched_rate(self, model: Path, sequences: int, prompt: int, generated: int) -> float:
+        """Generated tokens a second, in total, once the prompts are done."""
+        table = self.run("batched-bench", model, "-c", 2048, "-npp", prompt, "-ntg", generated, "-npl", sequences)
+        return float(re.findall(r"^\|\s*\d.*", table, re.MULTILINE)[-1].split("|")[8])

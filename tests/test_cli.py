@@ -1,0 +1,160 @@
+"""The command line, as a user runs it."""
+
+import ast
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from conftest import DEMO, ROOT, TINY_BITNET
+from model_files import random_model
+
+COMMAND = [sys.executable, "-m", "ternary"]
+PROMPT = "Once upon a time, there was a girl who"
+ENDLESS = ["run", "-m", DEMO, "-c", "100000", "--ignore-eos", "--on-loop", "off"]
+
+
+def ternary(*arguments, stdin="", python=(), **environment):
+    command = [sys.executable, *python, "-m", "ternary", *map(str, arguments)]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, encoding="utf-8", cwd=ROOT, env=os.environ | environment
+    )
+
+
+def as_json(*arguments, **settings):
+    result = ternary(*arguments, "--json", **settings)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_run_as_bitnet_cpp_users_type_it(demo):
+    result = ternary("run", "-m", DEMO, "-p", PROMPT, "-n", 32, "-temp", 0, "-t", 1800)
+    assert result.stdout == PROMPT + demo.generate(PROMPT, max_tokens=32, temperature=0).text + "\n"
+    assert "-t 1800 lowered to" in result.stderr
+    assert f"({demo.isa}, " in result.stderr.splitlines()[-1]
+
+
+def test_json_and_sampling_options_match_the_api(demo):
+    flags = "-n 20 -s 7 --temp 1.1 --top-k 9 --top-p 0.9 --repeat-penalty 1.2 -l 11-inf -l 13+1.5 -r zzz --logprobs 1"
+    output = as_json("run", "-m", DEMO, "-p", PROMPT, *flags.split())
+    options = {
+        "temperature": 1.1,
+        "top_k": 9,
+        "top_p": 0.9,
+        "repeat_penalty": 1.2,
+        "logit_bias": {11: -np.inf, 13: 1.5},
+    }
+    expected = demo.generate(PROMPT, max_tokens=20, seed=7, **options)
+    for field in ("text", "tokens", "prompt_tokens", "finish_reason"):
+        assert output[field] == getattr(expected, field)
+    assert [entry["token"] for entry in output["logprobs"]] == expected.tokens
+    assert set(output["timings"]) == {"load_seconds", "prompt_tokens_per_second", "tokens_per_second"}
+
+
+def test_a_loop_is_quoted_with_the_way_out():
+    result = ternary("run", "-m", TINY_BITNET, "-p", PROMPT, "-temp", 0, "--ignore-eos", "--json")
+    assert json.loads(result.stdout)["finish_reason"] == "loop"
+    assert 'repetition loop: "' in result.stderr and "--on-loop escape" in result.stderr
+
+
+def test_a_prompt_file_as_windows_saves_it(demo, tmp_path):
+    path = tmp_path / "pröm pt.txt"
+    path.write_bytes("\ufeffWasser\r\nC:\\new 水\r\n".encode())
+    assert as_json("run", "-m", DEMO, "-f", path, "-n", 0)["prompt_tokens"] == demo.tokenize("Wasser\nC:\\new 水")
+    assert as_json("tokenize", "-m", DEMO, "-e", "-p", r"a\nb") == demo.tokenize("a\nb")
+    path.write_text("Wasser", encoding="utf-16")
+    assert "save it as UTF-8" in ternary("run", "-m", DEMO, "-f", path).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "-m", "absent.gguf"], "absent.gguf"),
+        (["run", "-m", "tests"], "folder"),
+        (["run", "-m", DEMO, "-f", "absent.txt"], "absent.txt"),
+        (["run", "-m", DEMO, "-c", 4, "-p", PROMPT], "context of 4"),
+        (["run", "-m", DEMO, "--top-p", 2], "top_p"),
+        (["run", "-m", DEMO, "-fa"], "-fa"),
+        (["chat", "-m", TINY_BITNET], "chat-template"),
+        (["perplexity", "-m", DEMO, "-f", ".gitignore"], "needs 512"),
+        (["serve", "-m", DEMO, "--host", "0.0.0.0"], "--api-key|extra"),
+    ],
+)
+def test_errors_are_one_line(arguments, cause):
+    result = ternary(*arguments)
+    (line,) = (line for line in result.stderr.splitlines() if not line.startswith("compiling"))
+    assert result.returncode and not result.stdout and any(word in line for word in cause.split("|"))
+
+
+def test_help_and_a_second_run_do_not_import_numba():
+    assert "numpy" not in ternary("run", "--help", python=["-X", "importtime"]).stderr
+    first, second = (ternary("run", "-m", DEMO, "-n", 2, python=["-X", "importtime"]) for _ in range(2))
+    assert first.returncode == 0
+    assert "numba" not in second.stderr and "compiling" not in second.stderr
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and pipes")
+@pytest.mark.parametrize(("how", "code"), [("interrupt", 130), ("close", 0)])
+def test_ctrl_c_and_a_closed_pipe_end_cleanly(how, code):
+    def default_interrupt():  # a test run in the background inherits an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, *ENDLESS], cwd=ROOT, preexec_fn=default_interrupt, **pipes) as process:
+        process.stdout.read(10)
+        process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
+        assert process.wait(60) == code
+        assert b"Traceback" not in process.stderr.read()
+
+
+def test_chat_from_a_pipe(demo):
+    messages, replies = [{"role": "system", "content": "Be brief."}], []
+    for question in ("What is water?", "And ice?"):
+        messages.append({"role": "user", "content": question})
+        replies.append(demo.chat(messages, temperature=0, max_tokens=20).text)
+        messages.append({"role": "assistant", "content": replies[-1]})
+    for command in (["chat"], ["run", "-cnv"]):
+        result = ternary(
+            *command, "-m", DEMO, "-p", "Be brief.", "-temp", 0, "-n", 20, stdin="What is water?\r\nAnd ice?\n"
+        )
+        assert result.stdout == "\n".join(replies) + "\n"
+
+
+def test_perplexity_and_embed_match_the_api(demo):
+    output = as_json("perplexity", "-m", DEMO, "-f", "pyproject.toml", "-c", 64, "--chunks", 2, "--against", DEMO)
+    assert output["perplexity"] == demo.perplexity((ROOT / "pyproject.toml").read_text("utf-8"), 64, 2).perplexity
+    assert (output["against"]["kl_divergence"], output["against"]["top_agreement"]) == (0, 1)
+    assert as_json("embed", "-m", DEMO, "-f", "-", stdin="one\ntwo\n") == demo.embed(["one", "two"]).tolist()
+
+
+def test_bench_takes_a_file_without_a_tokenizer(tmp_path):
+    rows = as_json("bench", "-m", random_model(tmp_path / "m.gguf"), "-p", 32, "-n", 4, "-d", "0,20", "-r", 2)
+    assert [(row["test"], row["depth"]) for row in rows] == [("pp32", 0), ("tg4", 0), ("pp32", 20), ("tg4", 20)]
+    assert all(row["tokens_per_second"] > 0 for row in rows)
+
+
+def test_convert_then_inspect(tmp_path):
+    arguments = ["convert", DEMO, "-o", tmp_path / "out.gguf", "--type", "tq1_0"]
+    assert ternary(*arguments).returncode == 0
+    assert "--force" in ternary(*arguments).stderr
+    report = as_json("inspect", tmp_path / "out.gguf")
+    assert (report["can_run"], report["types"]["TQ1_0"]["tensors"]) == (True, 56)
+    assert len(as_json("inspect", DEMO)["repairs"]) == 3
+
+
+def test_tokenize_takes_a_vocabulary_alone(shared):
+    assert as_json("tokenize", "-m", shared / "vocabs" / "ggml-vocab-gpt-2.gguf", "-p", "Hello world") == [15496, 995]
+
+
+@pytest.mark.parametrize(
+    ("package", "allowed"),
+    [("ggufio", ()), ("ternary/kernels", ("ternary.kernels", "ternary.errors", "ternary.cache"))],
+)
+def test_imports_point_down(package, allowed):
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ternary"):
+                assert all(f"{node.module}.{name.name}".startswith(allowed) for name in node.names), path

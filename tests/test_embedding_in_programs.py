@@ -1,0 +1,194 @@
+"""What a host program is promised."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+
+import psutil
+import pytest
+from conftest import DEMO, ROOT, TINY_BITNET
+
+from ternary import LLM, TernaryError
+
+OPTIONS = {"max_tokens": 30, "seed": 4}
+ENDLESS = {"ignore_eos": True, "on_loop": "off"}
+
+
+def write(llm, prompt="Water is"):
+    return llm.generate(prompt, **OPTIONS).tokens
+
+
+def run_host(code, **environment):
+    code = f"DEMO = {str(DEMO)!r}\n" + textwrap.dedent(code)
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | environment, timeout=300)
+
+
+def test_closing_or_dropping_a_model_frees_its_threads(many_cpus):
+    gc.collect()
+    before = set(threading.enumerate())
+    with LLM(DEMO, n_threads=3) as llm:
+        write(llm)
+        assert len(set(threading.enumerate()) - before) == 3
+    with pytest.raises(TernaryError, match="closed"):
+        write(llm)
+    llm.close()
+    write(LLM(DEMO, n_threads=3))
+    gc.collect()
+    assert set(threading.enumerate()) <= before
+
+
+def test_closing_ends_a_running_stream():
+    llm = LLM(DEMO, n_ctx=100_000)
+    stream = llm.stream("Water", **ENDLESS)
+    next(stream)
+    llm.close()
+    with pytest.raises(TernaryError, match="closed"):
+        stream.wait()
+
+
+def test_it_is_silent_and_leaves_the_hosts_settings_alone(tmp_path):
+    result = run_host(
+        """
+        import os, signal, numba
+        def state():
+            settings = {name: repr(value) for name, value in vars(numba.config).items() if name.isupper()}
+            return dict(os.environ), [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)], settings
+        double = numba.njit(lambda x: 2 * x)
+        assert double(2) == 4
+        before = state()
+        from ternary import LLM
+        llm = LLM(DEMO, n_threads=18)
+        assert llm.generate("Water is " * 200, max_tokens=5, ignore_eos=True).tokens
+        assert state() == before and double(2.5) == 5
+        unfinished = llm.stream("Water is", ignore_eos=True, on_loop="off")  # nor may this trouble the exit
+        """,
+        TERNARY_CACHE_DIR=str(tmp_path),
+        NUMBA_CPU_NAME="generic",
+        NUMBA_BOUNDSCHECK="1",
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_it_compiles_in_a_host_that_has_turned_numba_off(tmp_path):
+    code = "from ternary import LLM; print(len(LLM(DEMO).logits([1] * 40)))"
+    assert run_host(code, TERNARY_CACHE_DIR=str(tmp_path), NUMBA_DISABLE_JIT="1").stdout.strip() == "40"
+
+
+def test_python_runs_while_the_model_computes(demo):
+    """A native call that held the GIL could never be seen from Python while its program is open."""
+    run = demo.loaded.engine().pool._control["run"]
+    with ThreadPoolExecutor(1) as executor:
+        work, seen_open = executor.submit(lambda: [demo.logits([5] * 900) for _ in range(3)]), False
+        while not work.done() and not seen_open:
+            seen_open = run[0] % 2 == 1
+            time.sleep(0)
+    assert seen_open
+
+
+def test_threads_and_models_do_not_disturb_each_other(demo):
+    other = LLM(TINY_BITNET)
+    jobs = [(llm, f"Topic {n} is") for n in range(12) for llm in (demo, other)]
+
+    def job(pair):
+        llm, prompt = pair
+        return write(llm, prompt), llm.score(prompt, [" here"]), llm.embed(prompt).tobytes()
+
+    with ThreadPoolExecutor(12) as executor:
+        assert list(executor.map(job, jobs)) == list(map(job, jobs))
+
+
+def test_an_abandoned_stream_frees_its_slot():
+    with LLM(DEMO, n_ctx=100_000, n_parallel=1) as llm:
+        expected = write(llm)
+        next(llm.stream("Water", **ENDLESS))
+        assert write(llm) == expected
+
+
+def test_keyboard_interrupts_leave_the_model_usable():
+    result = run_host(
+        """
+        import _thread, threading
+        from ternary import LLM
+        llm = LLM(DEMO, n_ctx=100_000, n_parallel=1)
+        expected = llm.generate("Water", max_tokens=20, seed=1).tokens
+        for call in (lambda: llm.generate("Water", ignore_eos=True, on_loop="off"), lambda: llm.embed([[7] * 100_000])):
+            try:
+                threading.Timer(0.2, _thread.interrupt_main).start()
+                call()
+            except KeyboardInterrupt:
+                print(llm.generate("Water", max_tokens=20, seed=1).tokens == expected)
+        """
+    )
+    assert result.stdout.split() == ["True", "True"], result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_use_after_a_fork_in_the_middle_of_generation(demo):
+    expected, context = write(demo), multiprocessing.get_context("fork")
+    results, running = context.Queue(), demo.stream("A city", seed=1, max_tokens=500, **ENDLESS)
+    next(running)
+    child = context.Process(target=lambda: (results.put(write(demo)), demo.close()))
+    child.start()
+    assert results.get(timeout=120) == expected
+    child.join()
+    assert child.exitcode == 0
+    assert running.wait().tokens == demo.generate("A city", seed=1, max_tokens=500, **ENDLESS).tokens
+
+
+def test_it_pickles_as_its_path_and_options():
+    llm = LLM(DEMO, n_threads=1, n_ctx=77)
+    assert len(pickle.dumps(llm)) < 1000
+    assert repr(pickle.loads(pickle.dumps(llm))) == repr(llm)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(write, (llm,)) == write(llm)
+
+
+def test_idle_threads_are_asleep(demo):
+    write(demo)
+    time.sleep(0.3)
+    ours = {thread.native_id for thread in threading.enumerate() if thread.name.startswith("ternary")}
+
+    def cpu_seconds():
+        return sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ours)
+
+    before = cpu_seconds()
+    time.sleep(0.3)
+    assert ours and cpu_seconds() == before
+
+
+@pytest.mark.parametrize(
+    ("setup", "action", "times"),
+    [
+        ("llm = LLM(DEMO)", "llm.generate(f'Topic {n} is', max_tokens=8)", 1000),
+        ("", "llm = LLM(DEMO); llm.generate('Water', max_tokens=4); llm.close()", 50),
+    ],
+    ids=["generations", "loads"],
+)
+def test_memory_stays_flat(setup, action, times):
+    result = run_host(
+        f"""
+        import psutil
+        from ternary import LLM
+        {setup}
+        for n in range({times} + 10):
+            if n == 10:
+                before = psutil.Process().memory_info().rss
+            {action}
+        print(psutil.Process().memory_info().rss - before)
+        """
+    )
+    assert int(result.stdout) < 16 << 20, result.stderr
+
+
+def test_the_packages_ship_their_types():
+    assert all((resources.files(package) / "py.typed").is_file() for package in ("ternary", "ggufio"))
