@@ -44,8 +44,8 @@ class Models:
             output_of(sys.executable, "-m", "benchmarks.synthetic", shape, type_name, path, *vocab, *flags)
         return path
 
-    def for_llama(self, type_name: str, *flags: str) -> Path:
-        """llama.cpp lacks the 2B's own architecture; `bitnet` has the same shapes."""
+    def relabelled(self, type_name: str, *flags: str) -> Path:
+        """llama.cpp and bitnet.cpp build 3947 lack the 2B's own architecture; `bitnet` has the same shapes."""
         return self.synthetic("2b", type_name, "--architecture", "bitnet", *flags)
 
     def for_ik(self, shape: str, head: str = "f16") -> Path:
@@ -81,7 +81,7 @@ def cases(arguments: argparse.Namespace) -> list[Case]:
         labels = [e.name if e.bench else f"ternary, {model.stem}, -t {e.threads}" for e, model in runs[1:]]
         return Case(name, first, dict(zip(labels, others, strict=True)), target)
 
-    peers = [(ik, small_ik), (bitnet, small), (llama, models.for_llama("TQ2_0"))]
+    peers = [(ik, small_ik), (bitnet, models.relabelled("I2_S")), (llama, models.relabelled("TQ2_0"))]
     found = [
         speed("2B generation", 2.0, tg, (ours, small), *peers),
         speed("2B generation, peer with a Q6_K head", 1.25, tg, (ours, small), (ik, models.for_ik("2b", "q6_K"))),
@@ -91,8 +91,8 @@ def cases(arguments: argparse.Namespace) -> list[Case]:
         speed("2B prompt of 2048", 1.25, (2048, 0), (ours, small), (ik, small_ik)),
         speed("8B generation", 1.5, tg, (ours, large), (ik, large_ik)),
         speed("8B prompt of 512", 1.2, pp, (ours, large), (ik, large_ik)),
-        speed("2B generation, AVX2 only", 1.8, tg, (avx2, small), (bitnet, small)),
-        speed("2B prompt of 512, AVX2 only", 2.5, pp, (avx2, small), (bitnet, small)),
+        speed("2B generation, AVX2 only", 1.8, tg, (avx2, small), (bitnet, models.relabelled("I2_S"))),
+        speed("2B prompt of 512, AVX2 only", 2.5, pp, (avx2, small), (bitnet, models.relabelled("I2_S"))),
         speed("-t 18", 0.95, tg, (dataclasses.replace(ours, threads=18), small), (ours, small)),
         Case("Launch to first token", lambda: ours.launch(small)[0], {ik.name: lambda: ik.launch(small_ik)[0]}, 3, "s"),
         Case("The first run ever", lambda: ours.first_launch(small), {"the limit": lambda: 30}, 1, "s"),
@@ -128,7 +128,7 @@ def cases(arguments: argparse.Namespace) -> list[Case]:
         for name in ("TQ1_0", "TQ2_0"):
             found.append(speed(f"2B {name} {kind}", 0.9, size, (ours, models.synthetic("2b", name)), (ours, small)))
         for name in ("TQ2_0", "Q2_0", "Q1_0"):
-            model, target = models.for_llama(name, "--block-scales"), 1.5 if size is tg else 2.0
+            model, target = models.relabelled(name, "--block-scales"), 1.5 if size is tg else 2.0
             short = (0, 64) if size is tg else (256, 0)
             found.append(speed(f"2B {name} with block scales, {kind}", target, short, (ours, model), (llama, model)))
         for name in ("q8_0", "q4_0"):

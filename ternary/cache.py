@@ -1,6 +1,8 @@
 """The user's cache folder, which holds compiled kernels and repacked weights. Everything in it can be rebuilt."""
 
 import contextlib
+import functools
+import hashlib
 import os
 import time
 import uuid
@@ -14,6 +16,13 @@ _ABANDONED_SECONDS = 3600
 
 def folder(name: str) -> Path:
     return Path(os.environ.get("TERNARY_CACHE_DIR") or platformdirs.user_cache_dir("ternary", appauthor=False)) / name
+
+
+@functools.cache
+def source_digest(*places: Path) -> str:
+    """Of these Python files and folders, for keys that must change when the code does."""
+    sources = [source for place in places for source in (sorted(place.rglob("*.py")) if place.is_dir() else [place])]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
 def store(path: Path, pieces: Iterable[bytes | memoryview]) -> None:

@@ -34,7 +34,7 @@ def pool(request):
 
 
 def buffer(values):
-    out = memory.rows(memory.round_up(len(values), 4), values.shape[1])
+    out = memory.rows(memory.round_up(len(values), 32), values.shape[1])
     out[: len(values)] = values
     return out
 

@@ -1,9 +1,10 @@
 """The instruction sets that kernels are compiled for, and the choice among them."""
 
 import functools
+import math
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -16,6 +17,8 @@ class Isa:
     features: tuple[str, ...]  # all that LLVM may use beyond the architecture's baseline
     vector_bytes: int
     registers: int
+    table_tokens: float  # from this many tokens on, lookup tables beat dot products
+    read_once_hint: bool = False  # whether prefetching past the outer caches pays, as it does on AMD's
 
     @property
     def lanes(self) -> int:
@@ -43,9 +46,8 @@ class Isa:
         return "avx512vbmi" in self.features
 
     @property
-    def word_tables(self) -> bool:
-        """Whether one instruction looks 16-bit words up in a table of 32."""
-        return "avx512bw" in self.features
+    def table_kernel(self) -> str:
+        return "register_tables" if "avx512bw" in self.features else "memory_tables"
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -53,13 +55,13 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 # Best first. A name stands for the first of its variants that the CPU has.
 ALL = (
-    Isa("avx512", (*_AVX512, "avx512vbmi"), 64, 32),
-    Isa("avx512", _AVX512, 64, 32),
-    Isa("avxvnni", (*_AVX2, "avxvnni"), 32, 16),
-    Isa("avx2", _AVX2, 32, 16),
-    Isa("neon", ("neon", "dotprod"), 16, 32),
-    Isa("neon", ("neon",), 16, 32),
-    Isa("portable", (), 16, 16),
+    Isa("avx512", (*_AVX512, "avx512vbmi"), 64, 32, 32),
+    Isa("avx512", _AVX512, 64, 32, 32),
+    Isa("avxvnni", (*_AVX2, "avxvnni"), 32, 16, 13),
+    Isa("avx2", _AVX2, 32, 16, 13),
+    Isa("neon", ("neon", "dotprod"), 16, 32, math.inf),
+    Isa("neon", ("neon",), 16, 32, 7),
+    Isa("portable", (), 16, 16, 4),
 )
 
 
@@ -67,7 +69,7 @@ ALL = (
 def available() -> tuple[Isa, ...]:
     """What this CPU can run, best first."""
     features = _cpu_features()
-    return tuple(isa for isa in ALL if features.issuperset(isa.features))
+    return tuple(replace(isa, read_once_hint="sse4a" in features) for isa in ALL if features.issuperset(isa.features))
 
 
 def choose() -> Isa:

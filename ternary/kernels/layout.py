@@ -12,7 +12,7 @@ import numpy as np
 from ternary.kernels.isa import Isa
 from ternary.kernels.memory import round_up
 
-TERNARY_BLOCK = 256  # the most columns whose products with codes 0 to 2 are sure to fit in 16 bits
+TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
 STEP_QUADS = 8
 _PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 

@@ -47,7 +47,9 @@ def load(name: str, isa: Isa, **parameters: Any) -> int:
 
 
 def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
-    key = repr((source_digest(Path(__file__).parent), llvmlite.__version__, llvm.get_process_triple(), isa, parameters))
+    key = repr(
+        (cache.source_digest(Path(__file__).parent), llvmlite.__version__, llvm.get_process_triple(), isa, parameters)
+    )
     path = cache.folder("kernels") / f"{name}-{isa.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
     try:
         stored = path.read_bytes()
@@ -62,9 +64,3 @@ def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
         cache.store(path, [hashlib.sha256(code).digest(), code])
         cache.trim(path.parent, path.suffix, _CACHE_BYTES)
     return code
-
-
-@functools.cache
-def source_digest(folder: Path) -> str:
-    sources = sorted(folder.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -28,6 +28,7 @@ class _Thread:
         record["private"] = self.address + 2 * records.CACHE_LINE
         record["work"] = record["private"] + records.PRIVATE_BYTES
         record["threads"], record["last_run"] = threads, -1 if leader else 0
+        record["share"] = records.EVEN_SHARE
         self.result_address = self.address + records.CACHE_LINE
         self.asleep = threading.Lock()
         self.asleep.acquire()

@@ -12,8 +12,6 @@ from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Matrix, PackedMat
 from ternary.kernels.pool import Pool, system_function
 from ternary.kernels.records import Combine
 
-LOOKUP_TOKENS = 24  # from here on, building tables pays
-
 
 class Product(NamedTuple):
     matrix: Matrix
@@ -27,7 +25,7 @@ class Norm(NamedTuple):
 
 
 class Program:
-    """Buffers come from `memory.rows`, with a row for each of `capacity` tokens rounded up to a multiple of four."""
+    """Buffers come from `memory.rows`, with a row for each of `capacity` tokens rounded up to a multiple of 32."""
 
     def __init__(self, pool: Pool, capacity: int) -> None:
         self.pool, self.capacity = pool, capacity
@@ -70,12 +68,12 @@ class Program:
 
     def load(self, tokens: int) -> np.ndarray:
         """Each step's kernel for this many tokens, compiled if it has to be."""
-        many, isa = tokens >= LOOKUP_TOKENS, self.pool.isa
+        isa = self.pool.isa
+        many = tokens >= isa.table_tokens
         if many not in self._addresses:
-            tables = many and isa.word_tables
             self._addresses[many] = np.array(
                 [
-                    loader.load("lookup" if tables and _suits_tables(variant) else name, isa, **variant)
+                    loader.load(isa.table_kernel if many and _suits_tables(variant) else name, isa, **variant)
                     for name, variant in self._kernels
                 ]
             )

@@ -18,6 +18,7 @@ SPAN_QUERIES = 64
 PARTIAL_HEADER = 64  # a partial attention result is its maximum and its sum, then its values
 SEGMENT_BYTES = 16  # beside each segment of quantized activations: int32 offset, float scale, float sum
 TOKEN_TILE = 4
+EVEN_SHARE = 1024  # a thread's `share` when it does as much as the others
 
 
 class Combine(enum.IntEnum):
@@ -34,7 +35,7 @@ def _record(integers: str, floats: str = "") -> np.dtype:
     return np.dtype(fields, align=True)
 
 
-THREAD = _record("private work threads counter items item next stop finished last_run")
+THREAD = _record("private work threads counter items item next stop taken share last_run")
 CONTROL = np.dtype(
     {
         "names": ["run", "steps", "step_count", "yield_cpu", "done", "active"],
@@ -67,7 +68,8 @@ ARGUMENTS = {
     "normalize": _record("tokens input input_stride columns norm out out_stride", "epsilon"),
     "quantize": _record("tokens input input_stride columns norm out out_stride segments zero", "epsilon"),
     "dot": _PACKED,
-    "lookup": _PACKED,
+    "register_tables": _PACKED,
+    "memory_tables": _PACKED,
     "dense": _record(f"{_PRODUCT} picks read file file_offset", "scale"),
     "rotate": _record(
         "tokens batch q q_stride k v kv_stride q_norm k_norm angles pair_distance queries heads kv_heads "

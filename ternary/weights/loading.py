@@ -15,9 +15,10 @@ import numpy as np
 
 import ggufio
 from ggufio import GGUFFile, Tensor
+from ternary import cache
 from ternary.config import EMBEDDING, HEAD, Config, scale_name
 from ternary.errors import TernaryError
-from ternary.kernels import loader, memory
+from ternary.kernels import layout, memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import DenseMatrix, Matrix
 from ternary.kernels.program import Norm
@@ -131,7 +132,7 @@ def _repack(
     bitnet, head = config.bitnet_activations, matrices[-1]
     quantized = [tensor for tensor in matrices if tensor.type.levels]
     room = sum(
-        max(repack.room_needed(layout, *tensor.shape) for layout in repack.layouts(tensor.type, isa, bitnet))
+        max(repack.room_needed(option, *tensor.shape) for option in repack.layouts(tensor.type, isa, bitnet))
         for tensor in quantized
     )
     room += 0 if final_norm is None else screen.room_needed(isa, *head.shape)
@@ -164,7 +165,7 @@ def _cache_key(file: GGUFFile, choices: object) -> str | None:
         return None
     stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     described = [(tensor.name, tensor.type, tensor.shape, tensor.offset, tensor.tiles) for tensor in tensors]
-    sources = [loader.source_digest(Path(path).parent) for path in (loader.__file__, __file__, ggufio.__file__)]
+    sources = cache.source_digest(Path(layout.__file__), Path(__file__).parent, Path(ggufio.__file__).parent)
     digest = hashlib.sha256(repr((stamps, described, sources, choices)).encode())
     for tensor in tensors:
         digest.update(tensor.read(0, min(tensor.nbytes, 256)).data)

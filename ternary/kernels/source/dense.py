@@ -38,7 +38,7 @@ def build(isa: Isa, format: str, tail: int) -> Kernel:
 
             for index in e.range(whole):
                 step = rows_at_once * lanes * weight_bytes
-                e.prefetch(rows[0] + ahead + index * step, step, near=False)
+                e.prefetch(rows[0] + ahead + index * step, step, level=2)
                 add(index, lanes)
             if tail:
                 add(whole, tail)

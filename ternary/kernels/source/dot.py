@@ -5,12 +5,12 @@ from typing import Any
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout
 from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
-from ternary.kernels.source.products import add_group, segment_offset, tile_writer, unpack_step
+from ternary.kernels.source.products import add_group, segment_offset, unpack_step, write_tile
 from ternary.kernels.source.values import F32, I8, I32, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter, Record, inline
 from ternary.kernels.source.work import Kernel, claim_neighbour, least
 
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 6144
 _TOKEN_BLOCK = 64  # their activations stay in the cache while the rows pass
 
 
@@ -18,6 +18,7 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
     isa, group = layout.isa, layout.group
     cells = [(token, panel) for token in range(tokens) for panel in range(isa.panels)]
     chains = 2 if tokens == 1 else 1  # enough independent sums to hide the instruction's latency
+    level = 0 if tokens < TOKEN_TILE and isa.read_once_hint else 1
     groups_per_block = layout.block // group if group else 0
     step_bytes = layout.step_words * layout.word_bytes
 
@@ -48,13 +49,13 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
 
         for block in e.range((a.columns + layout.block - 1) // layout.block):
             header = weights + block * layout.block_bytes
-            e.prefetch(header + _PREFETCH_BYTES, layout.header_bytes)
+            e.prefetch(header + _PREFETCH_BYTES, layout.header_bytes, level)
             if group:
                 open_group(block, 0)
             for step in e.range(layout.steps):
                 words = header + layout.header_bytes + step * step_bytes
                 column = block * layout.block + step * (4 * layout.step_quads)
-                e.prefetch(words + _PREFETCH_BYTES, step_bytes)
+                e.prefetch(words + _PREFETCH_BYTES, step_bytes, level)
                 panels = [unpack_step(e, layout, words + panel * isa.vector_bytes) for panel in range(isa.panels)]
                 for quad, codes in enumerate(zip(*panels, strict=True)):
                     if groups_per_block == 2 and 4 * quad == group:
@@ -75,10 +76,21 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
     return multiply
 
 
+@inline
+def prefetch_tile_output(e: Emitter, a: Record, tile: Value) -> None:
+    """What `write_tile` will need for the first token, which the stream of weights has pushed out of the cache."""
+    size = 4 * e.isa.tile
+    e.prefetch(a.row_scales + tile * size, size)
+    e.prefetch(a.out + tile * size, size)
+
+
 def build(isa: Isa, layout: Layout) -> Kernel:
     one, two, four = (_tile_product(layout, tokens) for tokens in (1, 2, TOKEN_TILE))
-    write_tile = tile_writer(layout)
     tile_rows, block, block_bytes, word_bytes = isa.tile, layout.block, layout.block_bytes, layout.word_bytes
+
+    @inline
+    def write(e: Emitter, a: Record, totals: Value, activations: Value, token: Value, tile: Value) -> None:
+        write_tile(e, layout, a, totals, activations, token, tile)
 
     def dot(a: Any, thread: Any) -> None:
         activations = thread.private if a.tokens == 1 else a.input
@@ -89,6 +101,7 @@ def build(isa: Isa, layout: Layout) -> Kernel:
             item = thread.item
             tile, start = item % tiles, item // tiles * _TOKEN_BLOCK
             weights = a.weights + tile * tile_bytes
+            prefetch_tile_output(a, tile)
             for first in range(start, least(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
                 count, rows = least(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride
                 if count == 1:
@@ -98,6 +111,6 @@ def build(isa: Isa, layout: Layout) -> Kernel:
                 else:
                     four(a, weights, rows, thread.work)
                 for index in range(count):
-                    write_tile(a, thread.work + index * word_bytes, activations, first + index, tile)
+                    write(a, thread.work + index * word_bytes, activations, first + index, tile)
 
     return dot

@@ -7,7 +7,7 @@ up. `run` is odd while a program is open to workers.
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import ARGUMENTS_OFFSET, STEP
+from ternary.kernels.records import ARGUMENTS_OFFSET, CACHE_LINE, STEP
 from ternary.kernels.source.values import I32, Value
 from ternary.kernels.source.vector import Emitter, Record, inline
 from ternary.kernels.source.work import Kernel
@@ -47,7 +47,8 @@ def run_step(e: Emitter, control: Record, thread: Record, index: Value) -> Value
     """Returns whether a barrier follows."""
     step = Record(e, control.steps + index * STEP.itemsize, STEP.fields)
     thread.counter = step.address_of("claimed")
-    thread.items = thread.next = thread.stop = 0
+    thread.items = thread.next = thread.stop = thread.taken = 0
+    e.prefetch(step.address + STEP.itemsize, 2 * CACHE_LINE)  # the weights have long since pushed it out
     unused = thread.work  # where Numba's calling convention wants room for a result and an exception
     e.call(step.kernel, I32, unused, unused, step.address + ARGUMENTS_OFFSET, thread.address)
     return step.barrier
@@ -67,14 +68,15 @@ def build(isa: Isa) -> Kernel:
                 continue
             add_active(control, 1)
             if read_run(control) == run:
-                expected = 0
+                expected = finished = 0
                 for index in range(control.step_count):
                     barrier = run_step(control, thread, index)
                     expected += thread.items
+                    finished += thread.taken
                     if barrier:
-                        if thread.finished:
-                            add_done(control, thread.finished)
-                            thread.finished = 0
+                        if finished:
+                            add_done(control, finished)
+                            finished = 0
                         spins = 0
                         while read_done(control) < expected:
                             spins = spin(control, spins)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.records import Combine
 from ternary.kernels.source.values import F32, I8, I16, I32, Value
-from ternary.kernels.source.vector import Emitter, Record, inline
+from ternary.kernels.source.vector import Emitter, Record
 
 _TRITS_AS_BIT_PAIRS = [sum(value // 3**place % 3 << 2 * place for place in range(4)) for value in range(81)]
 
@@ -47,13 +46,6 @@ def add_group(e: Emitter, layout: Layout, total: Value, sums: Value, scales: Val
     return total
 
 
-def scale_rows(e: Emitter, layout: Layout, total: Value, row_scales: Value, segment: Value) -> Value:
-    """The product, from float totals over groups or from a whole row's sums over codes."""
-    if layout.group:
-        return total * e.load(F32, row_scales)
-    return (total + segment_offset(e, segment)).to(F32) * (e.load(F32, row_scales) * e.scalar(F32, segment + 4))
-
-
 def emit_output(e: Emitter, combine: Value, out: Value, product: Value) -> None:
     with e.when(combine.equals(int(Combine.STORE))):
         e.store(out, product)
@@ -67,16 +59,29 @@ def emit_output(e: Emitter, combine: Value, out: Value, product: Value) -> None:
         e.store(out, gate * gate * product)
 
 
-def tile_writer(layout: Layout) -> Any:
-    @inline
-    def write_tile(e: Emitter, a: Record, totals: Value, activations: Value, token: Value, tile: Value) -> None:
-        """Scale one token's totals for a tile of rows, and combine them with the output."""
-        first = tile * layout.word_bytes
-        out, scales = a.out + token * a.out_stride + first, a.row_scales + first
-        segment, combine = activations + token * a.input_stride + a.segments, a.combine
-        for panel in e.range(e.isa.panels):
-            offset = panel * e.isa.vector_bytes
-            total = e.load(F32 if layout.group else I32, totals + offset)
-            emit_output(e, combine, out + offset, scale_rows(e, layout, total, scales + offset, segment))
+def write_tile(
+    e: Emitter,
+    layout: Layout,
+    a: Record,
+    totals: Value,
+    activations: Value,
+    token: Value,
+    tile: Value,
+    centred: bool = False,
+) -> None:
+    """Scale one token's totals for a tile of rows, and combine them with the output.
 
-    return write_tile
+    The totals are floats if the layout has groups. Otherwise they are sums over codes, or over code - zero if `centred`.
+    """
+    first = tile * layout.word_bytes
+    out, row_scales = a.out + token * a.out_stride + first, a.row_scales + first
+    segment, combine = activations + token * a.input_stride + a.segments, a.combine
+    for panel in e.range(e.isa.panels):
+        offset = panel * e.isa.vector_bytes
+        scales = e.load(F32, row_scales + offset)
+        if layout.group:
+            product = e.load(F32, totals + offset) * scales
+        else:
+            sums = e.load(I32, totals + offset) + (0 if centred else segment_offset(e, segment))
+            product = sums.to(F32) * (scales * e.scalar(F32, segment + 4))
+        emit_output(e, combine, out + offset, product)

@@ -34,20 +34,38 @@ def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
 class Value:
     """A scalar or a vector. Python numbers and scalars broadcast; `>>` fills with zeros."""
 
-    def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
-        self.builder, self.raw = builder, raw
+    def __init__(self, builder: ir.IRBuilder, raw: ir.Value, displacement: int = 0) -> None:
+        # An address keeps its constant part apart, so that loads from one base share one register.
+        self.builder, self.base, self.displacement = builder, raw, displacement
         is_vector = isinstance(raw.type, ir.VectorType)
         self.kind: ir.Type = raw.type.element if is_vector else raw.type
         self.lanes: int = raw.type.count if is_vector else 0
 
-    __add__ = __radd__ = _operator("add", "fadd")
-    __mul__ = __rmul__ = _operator("mul", "fmul")
+    _plus, _times = _operator("add", "fadd"), _operator("mul", "fmul")
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swapped=True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swapped=True)
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lshift__, __rshift__, signed_shift = _operator("shl"), _operator("lshr"), _operator("ashr")
     __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
+
+    @property
+    def raw(self) -> ir.Value:
+        return self.builder.add(self.base, I64(self.displacement)) if self.displacement else self.base
+
+    def __add__(self, other: Any) -> Value:
+        if self.base.type != I64:
+            return self._plus(other)
+        if isinstance(other, int):
+            return Value(self.builder, self.base, self.displacement + other)
+        return Value(self.builder, self.builder.add(self.base, other.base), self.displacement + other.displacement)
+
+    def __mul__(self, other: Any) -> Value:
+        if self.base.type == I64 and isinstance(other, int):
+            return Value(self.builder, self.builder.mul(self.base, I64(other)), self.displacement * other)
+        return self._times(other)
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def with_operand(self, other: Any) -> tuple[ir.Value, ir.Value]:
         if not isinstance(other, Value):

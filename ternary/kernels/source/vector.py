@@ -57,7 +57,8 @@ class Emitter:
     # Memory
 
     def pointer(self, address: Value, kind: ir.Type) -> ir.Value:
-        return self.builder.inttoptr(address.raw, kind.as_pointer())
+        byte = self.builder.gep(self.builder.inttoptr(address.base, I8.as_pointer()), [I64(address.displacement)])
+        return self.builder.bitcast(byte, kind.as_pointer())
 
     def scalar(self, kind: ir.Type, address: Value) -> Value:
         return Value(self.builder, self.builder.load(self.pointer(address, kind), align=1))
@@ -85,10 +86,11 @@ class Emitter:
             return stored
         return self._from_half(stored) if format == "F16" else (stored.to(I32) << 16).view(F32)
 
-    def prefetch(self, address: Value, size: int = _LINE, near: bool = True) -> None:
+    def prefetch(self, address: Value, size: int = _LINE, level: int = 1) -> None:
+        """Into the cache of that level; 0 is for data that will be read only once."""
         for offset in range(0, size, _LINE):
             pointer = Value(self.builder, self.pointer(address + offset, I8))
-            hints = (self.constant(I32, hint) for hint in (0, 3 if near else 2, 1))
+            hints = (self.constant(I32, hint) for hint in (0, (0, 3, 2)[level], 1))
             self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
 
     def atomic_load(self, address: Value) -> Value:
@@ -169,6 +171,27 @@ class Emitter:
         """Only the low five bits of an index count."""
         return self._intrinsic("llvm.x86.avx512.permvar.hi.512", table.raw.type, table, index)
 
+    def interleave(self, vectors: list[Value]) -> list[Value]:
+        """Lane 0 of each vector, then lane 1 of each, and so on. As many vectors as lanes are transposed."""
+        lanes, half = vectors[0].lanes, len(vectors) // 2
+        orders = [[start + lane // 2 + lanes * (lane % 2) for lane in range(lanes)] for start in (0, lanes // 2)]
+        for _ in range(half.bit_length()):
+            vectors = [vectors[i].shuffle(order, vectors[i + half]) for i in range(half) for order in orders]
+        return vectors
+
+    def scaled_byte(self, packed: Value, index: int, scale: int) -> Value:
+        """One byte of a 64-bit scalar times a power of two, in two instructions that leave `packed` alone."""
+        turn = self.constant(I64, (8 * index - scale.bit_length() + 1) % 64)
+        return self.pinned(self._intrinsic("llvm.fshr.i64", I64, packed, packed, turn)) & (255 * scale)
+
+    def pinned(self, value: Value) -> Value:
+        """The same value, which LLVM may no longer regroup with the arithmetic around it."""
+        register = "r" if not value.lanes else "x" if self._has("avx2") else "w" if self._has("neon") else ""
+        if not register:
+            return value
+        kind = ir.FunctionType(value.raw.type, [value.raw.type])
+        return Value(self.builder, self.builder.asm(kind, "", f"={register},0", [value.raw], side_effect=False))
+
     def split_words(self, words: Value) -> tuple[Value, Value]:
         """The even and the odd int16 lanes, as int32."""
         pairs = words.view(I32)
@@ -212,7 +235,7 @@ class ByteSum:
             return
         if self._pending == self._capacity:
             self.widen()
-        self._narrow.value += self._pair_products(codes, activations)
+        self._narrow.value = e.pinned(self._narrow.value + self._pair_products(codes, activations))
         self._pending += 1
 
     def widen(self) -> None:

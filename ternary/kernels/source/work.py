@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ternary.kernels.records import EVEN_SHARE
 from ternary.kernels.source.values import I64, Value
 from ternary.kernels.source.vector import Emitter, Record, inline
 
@@ -15,20 +16,32 @@ def least(e: Emitter, first: Value, second: Value) -> Value:
     return first.at_most(second)
 
 
+def _run_length(thread: Record, items: Value) -> Value:
+    """First most of what this thread usually manages, then small runs that shrink toward the end."""
+    opening = (items * thread.share * 15 // 16 + EVEN_SHARE) // (EVEN_SHARE * thread.threads)
+    later = (items // 8).at_most((items - thread.stop).at_least(0)) // (2 * thread.threads)
+    return thread.taken.equals(0).choose(opening, later).at_least(1)
+
+
+def _learn_share(e: Emitter, thread: Record, items: Value) -> None:
+    with e.when(items >= 8 * thread.threads):  # fewer items say little about speed
+        managed = (thread.taken * thread.threads * EVEN_SHARE // items).at_most(EVEN_SHARE * 3 // 2)
+        thread.share = (7 * thread.share + managed) // 8
+
+
 def _claim(e: Emitter, thread: Record, items: Value, in_runs: bool) -> Value:
     thread.items = items
     with e.when(thread.next >= thread.stop):
-        size = e.constant(I64, 1)
-        if in_runs:
-            size = ((items - e.atomic_load(thread.counter)).at_least(0) // (2 * thread.threads)).at_least(1)
+        size = _run_length(thread, items) if in_runs else e.constant(I64, 1)
         first = e.atomic_add(thread.counter, size)
-        thread.next = first
-        thread.stop = (first + size).at_most(items)
+        thread.next, thread.stop = first, (first + size).at_most(items)
     item = thread.next
-    thread.item, thread.next = item, item + 1
-    with e.when(item < items):
-        thread.finished += 1
-    return (item < items).choose(e.constant(I64, 1), 0)
+    found = (item < items).choose(e.constant(I64, 1), 0)
+    thread.item, thread.next, thread.taken = item, item + 1, thread.taken + found
+    if in_runs:
+        with e.when(found.equals(0)):
+            _learn_share(e, thread, items)
+    return found
 
 
 @inline
@@ -39,5 +52,5 @@ def claim_item(e: Emitter, thread: Record, items: Value) -> Value:
 
 @inline
 def claim_neighbour(e: Emitter, thread: Record, items: Value) -> Value:
-    """As `claim_item`, but claimed in runs that shrink toward the end, so that memory is read in long streams."""
+    """As `claim_item`, but claimed in runs: memory is read in long streams, and the counter changes cores seldom."""
     return _claim(e, thread, items, in_runs=True)

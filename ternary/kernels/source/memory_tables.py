@@ -1,0 +1,144 @@
+"""Ternary weights times many tokens, by tables in the first-level cache. For CPUs without wide table instructions.
+
+Four activations make a table of their 81 possible sums, with a lane for each token. A byte of weights picks an
+entry, so one load and one add stand for four multiplications for every token. Sums are exact, and equal to the
+dot-product kernel's.
+"""
+
+from functools import partial
+
+from ternary.kernels.isa import Isa
+from ternary.kernels.layout import TERNARY_BLOCK, Layout
+from ternary.kernels.records import SEGMENT_BYTES
+from ternary.kernels.source.blocked import PART_ROWS, Part, blocked_kernel
+from ternary.kernels.source.products import write_tile
+from ternary.kernels.source.values import F32, I16, I32, I64, Value
+from ternary.kernels.source.vector import Emitter, Record
+from ternary.kernels.source.work import Kernel
+
+_TABLES_AT_ONCE = 8  # 21 KB with AVX2, which leaves room in a 32 KB cache
+_ENTRIES = 81
+_PASSES = TERNARY_BLOCK // (4 * _TABLES_AT_ONCE)
+_ROWS_AT_ONCE = 2
+
+# Scratch memory
+_TABLES = 0  # [table][entry][token]
+_COLUMNS = 1 << 16  # [column][token], int16
+_TOKEN_SCALES = _COLUMNS + (1 << 15)
+_SQUARE = _TOKEN_SCALES + 1024  # [token][row of a tile]
+_SCALES = _SQUARE + 4096  # [row]
+_INDICES = _SCALES + 4 * PART_ROWS  # [pass][row][table]
+_SUMS = _INDICES + 64 * PART_ROWS  # [row][token], int16
+_TOTALS = _SUMS + 64 * PART_ROWS  # [token tile][row][token]
+
+
+def _token_tile(isa: Isa) -> int:
+    return 2 * isa.lanes
+
+
+def _prepare_weights(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
+    """Turn each byte's four bit pairs into a base-3 number, and put each row's eight for a pass side by side."""
+    isa = e.isa
+    for tile in e.range(part.tiles):
+        weights = a.weights + ((part.first_tile + tile) * part.blocks + block) * layout.block_bytes
+        e.prefetch(weights + 3 * part.blocks * layout.block_bytes, layout.block_bytes, level=2)
+        for panel in range(isa.panels if layout.group else 0):
+            scales = e.load_floats("F16", weights + 2 * isa.lanes * panel)
+            e.store(part.work + _SCALES + tile * layout.word_bytes + panel * isa.vector_bytes, scales)
+        for step in e.range(_PASSES):
+            out = part.work + _INDICES + (step * PART_ROWS + tile * isa.tile) * _TABLES_AT_ONCE
+            for panel in range(isa.panels):
+                words = weights + layout.header_bytes + step * (2 * layout.word_bytes) + panel * isa.vector_bytes
+                packed = [e.load(I16, words + word * layout.word_bytes) for word in range(2)]
+                nibbles = [x - ((x >> 2) & 0x3333) for x in packed]
+                numbers = [(x - ((x >> 4) & 0x0F0F) * 7).view(I32) for x in nibbles]
+                for half, mixed in enumerate(e.interleave(numbers)):
+                    e.store(out + (2 * panel + half) * isa.vector_bytes, mixed)
+
+
+def _prepare_tokens(e: Emitter, a: Record, work: Value, first: Value, block: Value, grouped: bool) -> None:
+    """Transpose a tile of tokens. Each vector has one half of its tokens in even lanes and the other in odd lanes."""
+    lanes, size, tokens = e.isa.lanes, e.isa.vector_bytes, _token_tile(e.isa)
+    for token in e.range(tokens * grouped):
+        segment = a.input + (first + token) * a.input_stride + a.segments + block * SEGMENT_BYTES
+        e.store(work + _TOKEN_SCALES + 4 * token, e.scalar(F32, segment + 4))
+    source, stride = a.input + first * a.input_stride + block * TERNARY_BLOCK, a.input_stride
+    for piece in e.range(TERNARY_BLOCK // size):
+        rows = [e.load(I32, source + token * stride + piece * size) for token in range(tokens)]
+        for quad, (even, odd) in enumerate(zip(e.interleave(rows[:lanes]), e.interleave(rows[lanes:]), strict=True)):
+            front, back = ((even & 0xFFFF) | (odd << 16)).view(I16), ((even >> 16) | ((odd >> 16) << 16)).view(I16)
+            for byte, pairs in enumerate((front << 8, front, back << 8, back)):
+                e.store(work + _COLUMNS + (piece * size + (4 * quad + byte)) * size, pairs.signed_shift(8))
+
+
+def _build_tables(e: Emitter, work: Value, step: Value) -> None:
+    """Entries are sums over trits, not codes: only those fit in 16 bits for a whole block."""
+    size = e.isa.vector_bytes
+    for table in e.range(_TABLES_AT_ONCE):
+        first = work + _COLUMNS + (step * 32 + table // 4 * 16 + table % 4) * size
+        x = [e.load(I16, first + 4 * place * size) for place in range(4)]
+        low, high = ([x[p] * (n % 3 - 1) + x[p + 1] * (n // 3 - 1) for n in range(9)] for p in (0, 2))
+        for index in range(_ENTRIES):
+            e.store(work + _TABLES + (table * _ENTRIES + index) * size, high[index // 9] + low[index % 9])
+
+
+def _add_pass(layout: Layout, e: Emitter, part: Part, step: Value, totals: Value, first: bool, last: bool) -> None:
+    work, size = part.work, e.isa.vector_bytes
+    _build_tables(e, work, step)
+    for group in e.range(part.tiles * e.isa.tile // _ROWS_AT_ONCE):
+        for row in (group * _ROWS_AT_ONCE + offset for offset in range(_ROWS_AT_ONCE)):
+            indices = e.scalar(I64, work + _INDICES + (step * PART_ROWS + row) * _TABLES_AT_ONCE)
+            sums = e.full(I16, 0) if first else e.load(I16, work + _SUMS + row * size)
+            for table in range(_TABLES_AT_ONCE):
+                sums += e.load(I16, work + _TABLES + table * _ENTRIES * size + e.scaled_byte(indices, table, size))
+            if last:
+                _add_to_totals(layout, e, work, sums, totals + row * (2 * size), row)
+            else:
+                e.store(work + _SUMS + row * size, sums)
+
+
+def _add_to_totals(layout: Layout, e: Emitter, work: Value, sums: Value, out: Value, row: Value) -> None:
+    for offset, whole in zip((0, e.isa.vector_bytes), e.split_words(sums), strict=True):
+        if layout.group:
+            scale = e.scalar(F32, work + _SCALES + 4 * row) * e.load(F32, work + _TOKEN_SCALES + offset)
+            e.store(out + offset, e.fma(whole.to(F32), scale, e.load(F32, out + offset)))
+        else:
+            e.store(out + offset, e.load(I32, out + offset) + whole)
+
+
+def _totals(e: Emitter, part: Part, token_tile: Value) -> Value:
+    return part.work + _TOTALS + token_tile * part.tiles * (e.isa.tile * 4 * _token_tile(e.isa))
+
+
+def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
+    tokens, size = _token_tile(e.isa), e.isa.vector_bytes
+    _prepare_weights(layout, e, a, part, block)
+    for index in e.range(part.tokens // tokens):
+        totals = _totals(e, part, index)
+        for vector in e.range(block.equals(0).choose((_totals(e, part, index + 1) - totals) // size, 0)):
+            e.store(totals + vector * size, e.full(I32, 0))
+        _prepare_tokens(e, a, part.work, part.first_token + index * tokens, block, bool(layout.group))
+        _add_pass(layout, e, part, e.constant(I64, 0), totals, first=True, last=False)
+        for step in e.range(_PASSES - 2):
+            _add_pass(layout, e, part, step + 1, totals, first=False, last=False)
+        _add_pass(layout, e, part, e.constant(I64, _PASSES - 1), totals, first=False, last=True)
+
+
+def _write_part(layout: Layout, e: Emitter, a: Record, part: Part) -> None:
+    isa, tokens = e.isa, _token_tile(e.isa)
+    for index in e.range(part.tokens // tokens):
+        first = part.first_token + index * tokens
+        for tile in e.range(part.tiles):
+            for piece in e.range(isa.panels * tokens // isa.lanes):
+                row, token = piece % isa.panels * isa.lanes, piece // isa.panels * isa.lanes
+                source = _totals(e, part, index) + ((tile * isa.tile + row) * tokens + token) * 4
+                square = e.interleave([e.load(I32, source + lane * 4 * tokens) for lane in range(isa.lanes)])
+                for lane, values in enumerate(square):
+                    e.store(part.work + _SQUARE + ((token + lane) * isa.tile + row) * 4, values)
+            for token in e.range((a.tokens - first).at_most(tokens)):
+                totals = part.work + _SQUARE + token * layout.word_bytes
+                write_tile(e, layout, a, totals, a.input, first + token, part.first_tile + tile, centred=True)
+
+
+def build(isa: Isa, layout: Layout) -> Kernel:
+    return blocked_kernel(isa.tile, _token_tile(isa), partial(_add_block, layout), partial(_write_part, layout))
