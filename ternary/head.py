@@ -14,6 +14,7 @@ from ternary.weights import Weights
 HEAD_ROWS = 96  # hidden states at a time
 _MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fast
 _STRIPES = 1024
+_LOWEST = np.finfo(np.float32).min
 
 
 def check_finite(values: np.ndarray) -> np.ndarray:
@@ -62,7 +63,10 @@ class Head:
         return check_finite(self._logits[row])
 
     def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Candidates:
-        """Exact logits in order of id, among the `allowed`. With `needs`, at least its ids and the k best others."""
+        """Exact logits in order of id, among the `allowed`. With `needs`, at least its ids and the k best others.
+
+        Ask once for each row, since screening uses up its bounds.
+        """
         if needs and self._screen and not self._has_logits and (found := self._screened(row, *needs, allowed)):
             return found
         if allowed is None:
@@ -74,12 +78,11 @@ class Head:
         if 2 * k + len(touched) > limit or not np.isfinite(self._hidden[row]).all():
             return None
         bounds, offset = self._upper_bounds(row)
-        if allowed is not None or len(touched):
-            bounds = bounds.copy() if allowed is None else np.where(allowed, bounds, np.float32(-np.inf))
-            bounds[touched] = -np.inf
-            touched = touched if allowed is None else touched[allowed[touched]]
+        bounds[touched] = -np.inf
+        if allowed is not None:
+            bounds, touched = np.where(allowed, bounds, np.float32(-np.inf)), touched[allowed[touched]]
         # The likeliest rows first: the k-th best of their exact logits is what every other row must be able to reach.
-        level = max(_reached_by(bounds, 2 * k), np.finfo(np.float32).min)
+        level = max(_reached_by(bounds, 2 * k), _LOWEST)
         ids = np.flatnonzero(bounds >= level)
         if not 0 < len(ids) <= limit:
             return None

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,11 @@ def many_cpus(monkeypatch):
 @pytest.fixture
 def screen_small_heads(monkeypatch):
     monkeypatch.setattr("ternary.weights.loading.SCREEN_FROM_BYTES", 0)
+
+
+@pytest.fixture(scope="session")
+def downloads():
+    """Allows a test to fetch SmolLM2-135M-Instruct from Hugging Face."""
+    if not os.environ.get("TERNARY_TEST_DOWNLOADS"):
+        pytest.skip("downloads a model; set TERNARY_TEST_DOWNLOADS=1")
+    return "HuggingFaceTB/SmolLM2-135M-Instruct"

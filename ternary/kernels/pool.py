@@ -47,6 +47,7 @@ class Pool:
         self._control = memory.zeros(1, records.CONTROL)
         self._control["yield_cpu"] = system_function("SwitchToThread" if sys.platform == "win32" else "sched_yield")
         self._control_address = memory.address(self._control)
+        self._steps, self._step_count = self._control["steps"], self._control["step_count"]
         self._leader = _Thread(threads, leader=True)
         self._workers: dict[_Thread, threading.Thread] = {}
         self._closed = False
@@ -56,9 +57,7 @@ class Pool:
             worker = _Thread(self.threads, leader=False)
             self._workers[worker] = threading.Thread(target=self._serve, args=(worker,), name="ternary", daemon=True)
             self._workers[worker].start()
-        steps["claimed"] = 0
-        control = self._control[0]
-        control["steps"], control["step_count"], control["done"] = memory.address(steps), len(steps), 0
+        self._steps[0], self._step_count[0] = memory.address(steps), len(steps)
         for worker in self._workers:
             worker.wake()
         self._enter(self._leader)

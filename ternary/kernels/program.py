@@ -31,7 +31,8 @@ class Program:
         self.pool, self.capacity = pool, capacity
         self._recorded: list[np.ndarray] = []
         self._steps = np.empty(0, records.STEP)
-        self._kernels: list[tuple[str, dict[str, Any]]] = []
+        self.kernels: list[tuple[str, dict[str, Any]]] = []
+        self._tokens = 0  # what the steps are set up for
         self._addresses: dict[bool, np.ndarray] = {}
         self._arrays: list[np.ndarray] = []  # steps hold only their addresses
         self._scratch: dict[tuple[int, int] | int, np.ndarray] = {}
@@ -39,15 +40,11 @@ class Program:
     def __len__(self) -> int:
         return len(self._recorded)
 
-    @property
-    def barriers(self) -> int:
-        return sum(int(step["barrier"][0]) for step in self._recorded)
-
     def add(self, kernel: str, variant: dict[str, Any], barrier: bool = True, **arguments: Any) -> None:
         """Record a call. Arrays are passed by address; arguments left out or None are zero."""
         step = np.zeros(1, records.STEP)
         step["barrier"] = barrier
-        self._kernels.append((kernel, variant))
+        self.kernels.append((kernel, variant))
         record = _arguments(step, kernel)[0]
         for name, value in arguments.items():
             if isinstance(value, np.ndarray):
@@ -58,13 +55,14 @@ class Program:
 
     def arguments(self, index: int, kernel: str) -> np.void:
         """A recorded step's arguments, to change between runs."""
-        return _arguments(self._compiled()[index : index + 1], kernel)[0]
+        return _arguments(self.steps[index : index + 1], kernel)[0]
 
     def run(self, tokens: int, start: int = 0, stop: int | None = None) -> None:
         assert 0 < tokens <= self.capacity
-        steps = self._compiled()[start:stop]
-        steps["kernel"], steps["tokens"] = self.load(tokens)[start:stop], tokens
-        self.pool.run(steps)
+        steps = self.steps
+        if tokens != self._tokens:
+            steps["kernel"], steps["tokens"], self._tokens = self.load(tokens), tokens, tokens
+        self.pool.run(steps[start:stop])
 
     def load(self, tokens: int) -> np.ndarray:
         """Each step's kernel for this many tokens, compiled if it has to be."""
@@ -74,7 +72,7 @@ class Program:
             self._addresses[many] = np.array(
                 [
                     loader.load(isa.table_kernel if many and _suits_tables(variant) else name, isa, **variant)
-                    for name, variant in self._kernels
+                    for name, variant in self.kernels
                 ]
             )
         return self._addresses[many]
@@ -139,7 +137,8 @@ class Program:
             **more,
         )
 
-    def _compiled(self) -> np.ndarray:
+    @property
+    def steps(self) -> np.ndarray:
         if len(self._steps) != len(self._recorded):
             data = memory.zeros(len(self._recorded) * records.STEP.itemsize)
             np.concatenate([step.view(np.uint8) for step in self._recorded], out=data)

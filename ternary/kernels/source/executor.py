@@ -43,6 +43,13 @@ def spin(e: Emitter, control: Record, spins: Value) -> Value:
 
 
 @inline
+def reset_counters(e: Emitter, control: Record) -> None:
+    control.done = 0
+    for index in e.range(control.step_count):
+        Record(e, control.steps + index * STEP.itemsize, STEP.fields).claimed = 0
+
+
+@inline
 def run_step(e: Emitter, control: Record, thread: Record, index: Value) -> Value:
     """Returns whether a barrier follows."""
     step = Record(e, control.steps + index * STEP.itemsize, STEP.fields)
@@ -61,6 +68,7 @@ def build(isa: Isa) -> Kernel:
         idle = 0
         while idle < _IDLE_SPINS:
             if leader:
+                reset_counters(control)
                 add_run(control, 1)
             run = read_run(control)
             if run % 2 == 0 or run == thread.last_run:

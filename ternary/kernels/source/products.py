@@ -71,7 +71,7 @@ def write_tile(
 ) -> None:
     """Scale one token's totals for a tile of rows, and combine them with the output.
 
-    The totals are floats if the layout has groups. Otherwise they are sums over codes, or over code - zero if `centred`.
+    With groups the totals are floats. Without, they are sums over codes, or over code - zero if `centred`.
     """
     first = tile * layout.word_bytes
     out, row_scales = a.out + token * a.out_stride + first, a.row_scales + first
