@@ -68,4 +68,3 @@ def test_the_harness_agrees_with_its_transformers_back_end(smol, downloads):
     assert [s["resps"] for s in ours["samples"]["write"]] == [s["resps"] for s in theirs["samples"]["write"]]
     rolled = [result["results"]["roll"]["bits_per_byte,none"] for result in (ours, theirs)]
     assert rolled[0] == pytest.approx(rolled[1], rel=1e-3)
-    print({name: ours["results"][name] for name in ("choose", "roll")}, rolled)
