@@ -60,14 +60,15 @@ def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, isa: Isa, exe
         weights *= column_scales
         weights = rotate(weights)
         squares = np.einsum("ij,ij->i", weights, weights)
-        scales = np.maximum(np.sqrt(squares / width) * _STEP, 1e-30)[:, None]
-        weights /= scales
-        weights += _LEVELS // 2
-        codes = np.rint(weights).clip(0, _LEVELS - 1)
-        weights -= codes
-        variance = np.einsum("ij,ij->i", weights, weights) * scales[:, 0] ** 2 + _ACTIVATION_NOISE**2 * squares
+        steps = np.maximum(np.sqrt(squares / width) * _STEP, 1e-30)
+        levels = np.rint(weights / steps[:, None]).clip(-_LEVELS // 2, _LEVELS // 2 - 1)
+        # This scale leaves the error at right angles to the row. Least squares would shrink the row, and so would
+        # underestimate just the rows that point along the hidden state.
+        scales = squares / np.maximum(np.einsum("ij,ij->i", weights, levels), 1e-30)
+        weights -= levels * scales[:, None]
+        variance = np.einsum("ij,ij->i", weights, weights) + _ACTIVATION_NOISE**2 * squares
         errors[start:stop] = STANDARD_ERRORS * np.sqrt(variance / width) + slack
-        return Codes(codes.astype(np.uint8), scales)
+        return Codes((levels + _LEVELS // 2).astype(np.uint8), scales[:, None])
 
     with np.errstate(all="ignore"):
         mean[:] = np.mean([head.floats(row, row + 1)[0] for row in range(0, rows, -(-rows // _MEAN_SAMPLE))], axis=0)
