@@ -173,15 +173,18 @@ class LLM:
             raise ClosedError
         return self._open
 
+    def _start(self, *generations: Generation) -> None:
+        self.loaded.engine().start(*generations)
+
     def _stream(self, generation: Generation) -> Stream:
         generation.reports_progress = True
-        stream = Stream(generation, self)
-        self.loaded.engine().start(generation)
+        stream = Stream(generation, self._start)
+        self._start(generation)
         return stream
 
     @contextlib.contextmanager
     def _running(self, generations: list[Generation]) -> Iterator[list[Stream]]:
         with contextlib.ExitStack() as stack:
-            streams = [stack.enter_context(Stream(generation, self)) for generation in generations]
-            self.loaded.engine().start(*generations)
+            streams = [stack.enter_context(Stream(generation, self._start)) for generation in generations]
+            self._start(*generations)
             yield streams

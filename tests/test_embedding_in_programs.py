@@ -113,6 +113,15 @@ def test_an_abandoned_stream_frees_its_slot():
         assert write(llm) == expected
 
 
+def test_an_unread_stream_waits_without_its_slot_and_resumes_unchanged():
+    with LLM(DEMO, n_ctx=100_000, n_parallel=1) as llm:
+        endless, paused = (llm.stream("Water", seed=1, max_tokens=most, **ENDLESS) for most in (None, 100))
+        next(endless)
+        assert write(llm, "A city")  # it could not run if either stream kept the slot
+        assert len(endless._generation.history) < 50
+        assert "".join(paused) == llm.generate("Water", seed=1, max_tokens=100, **ENDLESS).text
+
+
 def test_keyboard_interrupts_leave_the_model_usable():
     result = run_host(
         """

@@ -45,4 +45,8 @@ class Progress:
     logprobs: list[TokenLogprob]
 
 
-Event = Progress | Result | BaseException
+class Paused:
+    """The reader has fallen behind. The generation has left its slot, and goes on when it is started again."""
+
+
+Event = Progress | Paused | Result | BaseException

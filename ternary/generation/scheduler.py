@@ -57,14 +57,16 @@ class Scheduler:
         self._retire()
 
     def _retire(self) -> None:
-        for generation in [generation for generation in self._running if generation.done]:
+        for generation in [
+            generation for generation in self._running if generation.done or generation.pause_if_unread()
+        ]:
             self._idle.append(self._running.pop(generation))
 
     def _admit(self, generation: Generation) -> None:
         """A cache is added only when all are in use, so memory follows the most sequences that ever ran at once."""
         if generation.done:
             return
-        known = generation.prompt[:-1]  # the last token has to run, to give logits
+        known = generation.history[:-1]  # the last token has to run, to give logits
         try:
             shared = {cache: cache.shared_prefix(known) for cache in (*self._idle, *self._running.values())}
             source = max(shared, key=shared.__getitem__, default=None)

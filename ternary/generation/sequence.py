@@ -10,7 +10,7 @@ import numpy as np
 from ternary.errors import TernaryError
 from ternary.generation.drafts import Drafter
 from ternary.generation.options import GenerationOptions
-from ternary.generation.results import Event, FinishReason, Progress, Result, Timings, TokenLogprob
+from ternary.generation.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
 from ternary.generation.text import TextFilter
 from ternary.head import Head
 from ternary.loops import Escape, Loop, LoopDetector
@@ -44,6 +44,7 @@ class Generation:
         self.cached_tokens = self.dropped_messages = 0
         self.listener: Callable[[Event], None] = lambda event: None
         self.reports_progress = False
+        self.reader_is_behind: Callable[[], bool] = lambda: False
         self._options, self._constraint, self._load_seconds = options, constraint, load_seconds
         limit = options.max_tokens if options.max_tokens not in (None, -1) else math.inf
         assert limit is not None
@@ -61,9 +62,18 @@ class Generation:
         self._picks = 0
 
     def begin(self, cached_tokens: int) -> None:
+        if self._picks:  # resuming; the pause does not count in the timings
+            paused = time.perf_counter() - self._last_pick
+            self._started, self._first_pick = self._started + paused, self._first_pick + paused
+            return
         self.cached_tokens, self._started = cached_tokens, time.perf_counter()
         if len(self.history) == self._end:
             self._finish(self._end_reason)
+
+    def pause_if_unread(self) -> bool:
+        if behind := self.reader_is_behind():
+            self.listener(Paused())
+        return behind
 
     def cancel(self) -> None:
         self.done = True

@@ -2,35 +2,44 @@
 
 import os
 import queue
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from ternary.engine import POLL_SECONDS
 from ternary.errors import TernaryError
-from ternary.generation.results import Event, Progress, Result
+from ternary.generation.results import Event, Paused, Progress, Result
 from ternary.generation.sequence import Generation
+
+_MOST_UNREAD = 16
 
 
 class Stream(Iterator[str]):
-    """Pieces of text. Once they end, `result` is set. Closing or dropping a stream stops its generation."""
+    """Pieces of text. Once they end, `result` is set.
 
-    def __init__(self, generation: Generation, owner: object) -> None:
+    Generation runs only a little ahead of the reader, and stops when the stream is closed or dropped.
+    """
+
+    def __init__(self, generation: Generation, start: Callable[[Generation], None]) -> None:
         self.result: Result | None = None
         self.prompt_tokens, self.dropped_messages = generation.prompt, generation.dropped_messages
-        self._generation, self._owner = generation, owner  # the model must outlive its streams
+        self._generation = generation
+        self._start: Callable[[Generation], None] | None = start  # it also keeps the model alive
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._process, self._open = os.getpid(), True
-        generation.listener = self._events.put
+        self._process = os.getpid()
+        events = self._events  # not `self`, which the engine would then keep from being dropped
+        generation.listener, generation.reader_is_behind = events.put, lambda: events.qsize() >= _MOST_UNREAD
 
     def __next__(self) -> str:
         try:
-            while self._open:
+            while self._start:
                 event = self._next_event()
                 if isinstance(event, BaseException):
                     raise event
                 if isinstance(event, Result):
                     self.result = event
                     break
+                if isinstance(event, Paused) and (start := self._start):
+                    start(self._generation)
                 if isinstance(event, Progress) and event.text:
                     return event.text
         except BaseException:
@@ -48,7 +57,7 @@ class Stream(Iterator[str]):
         return self.result
 
     def close(self) -> None:
-        self._open, self._owner = False, None
+        self._start = None
         self._generation.cancel()
 
     __del__ = close

@@ -16,7 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from ternary.errors import ClosedError, ModelError, TernaryError
-from ternary.generation.results import Event, Progress, Result
+from ternary.generation.results import Event, Paused, Progress, Result
 from ternary.llm import LLM
 from ternary.server.errors import ApiError, Json
 from ternary.server.guard import read_json
@@ -87,6 +87,7 @@ class Service:
                 index, event = await events.get()
                 if isinstance(event, BaseException):
                     raise event
+                assert not isinstance(event, Paused)  # only Python streams pause
                 unfinished -= isinstance(event, Result)
                 yield index, event
         finally:
