@@ -1,5 +1,7 @@
 """Each kernel against plain NumPy, on every instruction set that this CPU runs."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -184,3 +186,23 @@ def test_attention_matches_reference_however_it_is_cut(pool, heads, kv_heads, si
     assert_close(at_once, reference_attention(q, k, v, rope, weight), 3e-4)  # a key may round to the next float16
     assert np.array_equal(attend(range(1, tokens)), at_once)
     assert np.array_equal(attend([5, 123, 131, 250, 261]), at_once)
+
+
+# For each path: an instruction that it must use, and those of better paths, which it must not.
+INSTRUCTIONS = {
+    "avx512": (r"vpdpbusd.*zmm", r"\{vex\}"),
+    "avxvnni": (r"\{vex\}\s+vpdpbusd", r"zmm|%k[0-7]|mm(1[6-9]|[23]\d)"),
+    "avx2": (r"vpmaddubsw", r"zmm|%k[0-7]|mm(1[6-9]|[23]\d)|vpdpbusd"),
+    "neon": (r"sdot|saddlp|sadalp", r"\bz\d"),
+    "portable": (r"mul|mla", r"%ymm|\tv[a-z]+\t|sdot"),
+}
+
+
+def test_a_path_uses_its_own_instructions_and_no_better_ones(pool):
+    from ternary.kernels.source.compiler import compile_kernel
+
+    wanted, forbidden = INSTRUCTIONS[pool.isa.name]
+    assembly = compile_kernel("dot", pool.isa, {"layout": Layout(pool.isa, **TERNARY)}).get_asm_str()
+    assert re.search(wanted, assembly) and not re.search(forbidden, assembly)
+    assert ("sdot" in assembly) == ("dotprod" in pool.isa.features)
+    assert ("vpermt2b" in assembly or "vpermi2b" in assembly) == pool.isa.byte_tables

@@ -31,14 +31,14 @@ class Stream(Iterator[str]):
 
     def __next__(self) -> str:
         try:
-            while self._start:
+            while start := self._start:
                 event = self._next_event()
                 if isinstance(event, BaseException):
                     raise event
                 if isinstance(event, Result):
                     self.result = event
                     break
-                if isinstance(event, Paused) and (start := self._start):
+                if isinstance(event, Paused):
                     start(self._generation)
                 if isinstance(event, Progress) and event.text:
                     return event.text

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ternary.kernels.layout import TERNARY_BLOCK
+from ternary.kernels.source.intrinsics import Record, inline
 from ternary.kernels.source.values import Value
-from ternary.kernels.source.vector import Emitter, Record, inline
+from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_item
 
 PART_TOKENS = 128  # they share the cost of unpacking weights

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.records import Combine
+from ternary.kernels.source.intrinsics import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value
-from ternary.kernels.source.vector import Emitter, Record
+from ternary.kernels.source.vector import Emitter
 
 _TRITS_AS_BIT_PAIRS = [sum(value // 3**place % 3 << 2 * place for place in range(4)) for value in range(81)]
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ternary.kernels.records import EVEN_SHARE
+from ternary.kernels.source.intrinsics import Record, inline
 from ternary.kernels.source.values import I64, Value
-from ternary.kernels.source.vector import Emitter, Record, inline
+from ternary.kernels.source.vector import Emitter
 
 Kernel = Callable[[Any, Any], None]
 
