@@ -55,6 +55,11 @@ class GGUFFile:
         self.metadata: dict[str, Any] = parts[0][1].metadata
         self.value_types: dict[str, ValueTypes] = parts[0][1].value_types
 
+    def check_unchanged(self) -> None:
+        """Raises GGUFError if a part has been written to since it was opened. Renaming or deleting one is harmless."""
+        for source in self._sources:
+            source.check_unchanged()
+
     def close(self) -> None:
         for source in self._sources:
             source.close()

@@ -21,13 +21,15 @@ class Source:
         try:
             status = path.stat()
             if stat.S_ISDIR(status.st_mode):
-                raise GGUFError(f"{path} is a folder, not a GGUF file")
+                hint = ": it holds a checkpoint, which has to be converted" * (path / "config.json").exists()
+                raise GGUFError(f"{path} is a folder, not a GGUF file{hint}")
             if not stat.S_ISREG(status.st_mode):
                 raise GGUFError(f"{path} is not a regular file")
             if status.st_size == 0:
                 raise GGUFError(f"{path} is empty")
             self.fileno = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
             self._close_descriptor = weakref.finalize(self, os.close, self.fileno)
+            self._stamp = self._current_stamp()
             self.map = mmap.mmap(self.fileno, 0, access=mmap.ACCESS_READ)
         except FileNotFoundError:
             raise GGUFError(f"{path}: no such file") from None
@@ -51,6 +53,15 @@ class Source:
         if len(data) != size:
             raise GGUFError(f"{self.path} was truncated while it was open")
         return np.frombuffer(data, np.uint8)
+
+    def check_unchanged(self) -> None:
+        self._check_open()
+        if self._current_stamp() != self._stamp:
+            raise GGUFError(f"{self.path} was changed while it was open, so it has to be loaded again")
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.fileno)
+        return status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
         self._close_descriptor()

@@ -15,7 +15,12 @@ _ABANDONED_SECONDS = 3600
 
 
 def folder(name: str) -> Path:
-    return Path(os.environ.get("TERNARY_CACHE_DIR") or platformdirs.user_cache_dir("ternary", appauthor=False)) / name
+    return (
+        Path(
+            os.environ.get("TERNARY_CACHE_DIR") or platformdirs.user_cache_dir("ternary", appauthor=False)
+        ).expanduser()
+        / name
+    )
 
 
 @functools.cache

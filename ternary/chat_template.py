@@ -46,6 +46,8 @@ class ChatTemplate:
         from ternary.tokenizer.template_sandbox import SandboxedTemplate
 
         self._template = SandboxedTemplate(source)
+        if "{" not in source:
+            raise TernaryError(f"the chat template must be Jinja text, not a name such as {source[:40]!r}")
         self._tokenizer = tokenizer
         self._variables: dict[str, Any] = {"tools": None, "documents": None}
         for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):

@@ -5,15 +5,11 @@ import math
 import os
 from pathlib import Path
 
-from ternary.errors import TernaryError
-
 
 def thread_count(requested: int | None) -> int:
     """The physical cores by default (None, 0 or -1), and never more than the CPUs that this process may use."""
     if requested is None or requested in (0, -1):
         return min(physical_cores(), usable_cpus())
-    if not isinstance(requested, int) or requested < 0:
-        raise TernaryError(f"the number of threads must be a positive integer, not {requested!r}")
     return min(requested, usable_cpus())
 
 

@@ -4,11 +4,13 @@ Callers hand it tasks and wait. So any number of threads can share a model witho
 a KeyboardInterrupt can only ever land in a caller, never halfway through a pass.
 """
 
+import atexit
+import contextlib
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from ternary.config import Config
@@ -22,47 +24,71 @@ from ternary.model import Model
 from ternary.weights import Weights
 
 T = TypeVar("T")
-POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
+_POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def receive(source: queue.SimpleQueue[T]) -> T:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return source.get(timeout=_POLL_SECONDS)
+
+
+@atexit.register
+def _close_engines() -> None:
+    """No kernel may still be running when the interpreter frees its code."""
+    for engine in list(_engines):
+        engine.close()
 
 
 class Engine:
     def __init__(self, config: Config, weights: Weights, isa: Isa, threads: int, context: int, slots: int) -> None:
-        self.process = os.getpid()
+        self._process = os.getpid()
         self.pool = Pool(isa, threads)
-        self.model = Model(config, weights, self.pool, context)
-        self.head = Head(weights, self.pool)
-        self.model.program.load(1)
-        self.head.compile()
+        try:
+            self.model, self.head = Model(config, weights, self.pool, context), Head(weights, self.pool)
+            self.model.program.load(1)
+            self.head.compile()
+        except BaseException:
+            self.pool.close()
+            raise
         self._scheduler = Scheduler(self.model, self.head, slots)
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed = False
-        self._accepting = threading.RLock()  # a finalizer may close the engine while this thread holds it
+        self._accepting = threading.RLock()  # reentrant, as a signal handler may close the model
         self._thread = threading.Thread(target=self._work, name="ternary-engine", daemon=True)
         self._thread.start()
+        _engines.add(self)
 
     def call(self, function: Callable[[], T]) -> T:
-        future: Future[T] = Future()
+        # Not a Future: an interrupt can leave its lock held, but a SimpleQueue has no such moment.
+        outcome: queue.SimpleQueue[list[T] | BaseException] = queue.SimpleQueue()
 
         def task() -> None:
             try:
-                future.set_result(function())
+                outcome.put([function()])
             except BaseException as error:
-                future.set_exception(error)
+                outcome.put(error)
 
         self._submit(task)
-        while not wait([future], POLL_SECONDS).done:
-            pass
-        return future.result()
+        result = receive(outcome)
+        if isinstance(result, BaseException):
+            raise result
+        return result[0]
 
     def start(self, *generations: Generation) -> None:
         self._submit(lambda: self._scheduler.add(generations))
 
+    def stop(self) -> None:
+        """Ask the threads to end. It never waits, since the garbage collector may call it on any thread."""
+        self._closed = True
+        self._tasks.put(None)
+
     def close(self) -> None:
-        if self.process != os.getpid():  # a forked copy has no threads to stop
+        if self._process != os.getpid():  # a forked copy has no threads to stop
             return
         with self._accepting:
-            self._closed = True
-            self._tasks.put(None)
+            self.stop()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, overload
@@ -23,6 +23,7 @@ from ternary.generation.stream import Stream
 from ternary.hub import resolve_model
 from ternary.loaded import LoadedModel, Text
 from ternary.perplexity import Perplexity, measure_perplexity
+from ternary.sampling.checks import check_integer
 
 
 class LLM:
@@ -44,12 +45,11 @@ class LLM:
         i2s_layout: Literal["x86", "arm"] = "x86",
         chat_template: str | None = None,
     ) -> None:
-        for name, value, least, most in [
-            ("n_ctx", n_ctx or 0, 0, MAX_CONTEXT),
-            ("n_parallel", n_parallel, 1, MAX_SLOTS),
-        ]:
-            if not isinstance(value, int) or not least <= value <= most:
-                raise TernaryError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+            raise TernaryError(f"the model must be a path or hf:owner/repo[/file], not {model!r}")
+        n_threads = None if n_threads is None else check_integer("n_threads", n_threads, -1)
+        n_ctx = None if n_ctx is None else check_integer("n_ctx", n_ctx, 0, MAX_CONTEXT)
+        n_parallel = check_integer("n_parallel", n_parallel, 1, MAX_SLOTS)
         threads, path = cpus.thread_count(n_threads), resolve_model(model)
         with translated_errors(), contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(GGUFFile(path, kernel_config=kernel_config, i2s_layout=i2s_layout))
@@ -59,7 +59,7 @@ class LLM:
         self.n_threads, self.n_ctx, self.n_vocab = threads, loaded.context, loaded.config.vocabulary
         self.isa = loaded.isa.name
         self._open: LoadedModel | None = loaded
-        self._close = weakref.finalize(self, loaded.close)
+        self._stop = weakref.finalize(self, loaded.stop)
         self._rebuild = partial(
             type(self),
             self.path if isinstance(model, os.PathLike) or Path(model) == path else model,
@@ -73,8 +73,10 @@ class LLM:
         )
 
     def close(self) -> None:
-        self._open = None
-        self._close()
+        loaded, self._open = self._open, None
+        if loaded:
+            loaded.close()
+            self._stop.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -134,7 +136,7 @@ class LLM:
     @translated_errors()
     def score(self, context: Text, continuations: Sequence[Text]) -> list[evaluation.Score]:
         """How likely each continuation is after the context, which is computed once."""
-        if isinstance(continuations, str):
+        if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise TernaryError("continuations must be a list, even of one")
         model = self.loaded
         tails = [model.ids(each, continues=True) for each in continuations]
@@ -152,6 +154,8 @@ class LLM:
         progress: Callable[[int, int, float], None] | None = None,
     ) -> Perplexity:
         """As llama-perplexity, in windows of `n_ctx` (512). `progress` gets windows done, total, and the figure."""
+        if not isinstance(against, LLM | None):
+            raise TernaryError(f"against must be an LLM, not {type(against).__name__}")
         size = min(512, self.n_ctx) if n_ctx is None else n_ctx
         return measure_perplexity(
             self.loaded, text, size, chunks, stride, against.loaded if against else None, progress
@@ -162,7 +166,10 @@ class LLM:
         self, texts: str | Sequence[Text], pooling: evaluation.Pooling = "mean", normalize: bool = True
     ) -> np.ndarray:
         """float32 (len(texts), width) from the final hidden states; one string gives one vector."""
-        ids = [self.loaded.prompt_ids(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        ids = [
+            self.loaded.prompt_ids(text)
+            for text in (texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts])
+        ]
         vectors = evaluation.embed(self.loaded.engine(), ids, pooling, normalize)
         return vectors[0] if isinstance(texts, str) else vectors
 

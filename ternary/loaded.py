@@ -67,6 +67,10 @@ class LoadedModel:
                 self._engines = {process: engine}
             return self._engines[process]
 
+    def stop(self) -> None:
+        for engine in self._engines.values():
+            engine.stop()
+
     def close(self) -> None:
         for engine in self._engines.values():
             engine.close()

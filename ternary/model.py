@@ -92,8 +92,7 @@ class Model:
             len(cache.tokens) + len(new) > min(cache.capacity, self.context) for cache, new, _ in feeds
         ):
             raise TernaryError("the tokens do not fit in one pass or in the context")
-        for row, token in enumerate(tokens):
-            self._x[row] = self._weights.embedding.floats(token, token + 1)
+        self._weights.embed(tokens, self._x)
         runs = [Run(cache.address, len(cache.tokens), len(new)) for cache, new, _ in feeds]
         self._attention.set_positions([run.position + index for run in runs for index in range(run.tokens)])
         self._attention.plan(runs)

@@ -47,7 +47,7 @@ def measure_perplexity(
     other: LoadedModel | None,
     progress: Callable[[int, int, float], None] | None,
 ) -> Perplexity:
-    check_integer("n_ctx", size, 3)
+    size = check_integer("n_ctx", size, 3)
     if not isinstance(text, str):
         raise TernaryError(f"the text must be a string, not {type(text).__name__}")
     models = [model] if other is None else [model, other]
@@ -98,7 +98,7 @@ def _windows(tokens: int, size: int, chunks: int | None, stride: int | None) -> 
     if chunks not in (None, -1):
         check_integer("chunks", chunks, 1)
     if stride is not None:
-        check_integer("stride", stride, 1)
+        stride = check_integer("stride", stride, 1)
         if stride >= size:
             raise TernaryError(f"the stride must be less than the window of {size} tokens, not {stride}")
     if tokens < size:

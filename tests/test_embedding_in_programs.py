@@ -41,8 +41,10 @@ def test_closing_or_dropping_a_model_frees_its_threads(many_cpus):
     with pytest.raises(TernaryError, match="closed"):
         write(llm)
     llm.close()
+    assert set(threading.enumerate()) <= before
     write(LLM(DEMO, n_threads=3))
-    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
     assert set(threading.enumerate()) <= before
 
 
@@ -140,6 +142,36 @@ def test_keyboard_interrupts_leave_the_model_usable():
     assert result.stdout.split() == ["True", "True"], result.stderr
 
 
+def test_models_in_reference_cycles_may_be_collected_on_any_thread():
+    code = """
+        import gc
+        from ternary import LLM
+        gc.set_threshold(20, 1, 1)
+        for _ in range(10):
+            llm = LLM(DEMO)
+            llm.cycle = llm
+            print(len(llm.generate("Water", max_tokens=1, ignore_eos=True).tokens))
+        """
+    assert run_host(code).stdout.split() == ["1"] * 10
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_a_kernel_compiles(tmp_path):
+    code = """
+        import os, signal, time
+        from ternary import LLM
+        llm = LLM(DEMO)
+        stream = llm.stream([7] * 60)
+        time.sleep(0.05)
+        if not os.fork():
+            signal.alarm(120)
+            print(len(llm.logits([7] * 60)), flush=True)
+            os._exit(0)
+        os.wait()
+        """
+    assert run_host(code, TERNARY_CACHE_DIR=str(tmp_path)).stdout.split() == ["60"]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_use_after_a_fork_in_the_middle_of_generation(demo):
@@ -189,8 +221,8 @@ def test_memory_stays_flat(setup, action, times):
         import psutil
         from ternary import LLM
         {setup}
-        for n in range({times} + 10):
-            if n == 10:
+        for n in range(100 + {times}):
+            if n == 100:  # once the allocator has settled
                 before = psutil.Process().memory_info().rss
             {action}
         print(psutil.Process().memory_info().rss - before)

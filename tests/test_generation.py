@@ -7,6 +7,7 @@ import pytest
 from conftest import DEMO, TINY_BITNET
 from hypothesis import given
 from hypothesis import strategies as st
+from model_files import random_model
 
 from ternary import LLM, TernaryError, find_loop
 from ternary.generation.text import TextFilter
@@ -205,3 +206,34 @@ def test_a_schema_that_cannot_be_enforced_is_refused(demo, schema):
     pytest.importorskip("llguidance")
     with pytest.raises(TernaryError, match="schema"):
         demo.generate(PROMPT, json_schema=schema)
+
+
+def test_repetition_that_a_schema_demands_is_not_cut_short(demo):
+    pytest.importorskip("llguidance")
+    schema = {"type": "array", "items": {"const": 0}, "minItems": 150, "maxItems": 150}
+    assert json.loads(demo.generate("x", json_schema=schema, temperature=0).text) == [0] * 150
+
+
+def test_integers_that_a_float_would_round(demo):
+    pytest.importorskip("llguidance")
+    for schema in ({"enum": [2**53 + 1]}, {"const": {"id": [-(2**60)]}}, {"type": "integer", "minimum": 2**53 + 1}):
+        with pytest.raises(TernaryError, match="rounded"):
+            demo.generate("x", json_schema=schema)
+    wide = {"type": "integer", "minimum": 2**53 - 1, "maximum": 2**63 - 1}
+    assert 2**53 - 1 <= json.loads(demo.generate("x", json_schema=wide, seed=0).text) < 2**63
+
+
+def test_numpy_integers_are_integers():
+    llm = LLM(DEMO, np.int64(1), np.int16(300), n_parallel=np.uint8(2))
+    assert len(llm.generate(PROMPT, max_tokens=np.uint8(255), ignore_eos=True, on_loop="off").tokens) == 255
+    assert llm.perplexity("a b c " * 99, np.int64(64), np.int8(1)).tokens == 31
+
+
+def test_the_screen_bounds_rows_that_point_along_the_hidden_state(tmp_path, screen_small_heads):
+    """At a real model's width, where a bias that the tiny models hide would be many standard errors."""
+    llm = LLM(random_model(tmp_path / "wide.gguf", width=4096, ffn=32, heads=32, kv_heads=1, layers=1))
+    head, tensors = llm.loaded.engine().head, llm.loaded.file.tensors
+    head.take(tensors["token_embd.weight"].floats(0, 96) * tensors["output_norm.weight"].floats() ** 2)
+    for row in range(96):
+        bounds, offset = head._upper_bounds(row)
+        assert (bounds + offset >= head.logits(row)).all()

@@ -185,4 +185,33 @@ def test_threads_never_exceed_the_quota(monkeypatch):
     monkeypatch.setattr(cpus, "container_quotas", lambda: [0.5])
     assert [cpus.thread_count(wanted) for wanted in (None, 18, -1)] == [1, 1, 1]
     with pytest.raises(TernaryError, match="threads"):
-        cpus.thread_count(-3)
+        LLM(DEMO, n_threads=-3)
+
+
+@pytest.mark.parametrize("source", [DEMO, TINY_BITNET])
+def test_a_download_that_stopped_halfway_is_refused(tmp_path, source):
+    data = source.read_bytes()
+    (tmp_path / "half.gguf").write_bytes(data[: len(data) * 3 // 4].ljust(len(data), b"\0"))
+    with pytest.raises(TernaryError, match="unfinished download"):
+        LLM(tmp_path / "half.gguf")
+
+
+def test_a_file_overwritten_while_loaded_gives_an_error_and_no_text(tmp_path):
+    path = shutil.copy2(TINY_BITNET, tmp_path / "model.gguf")
+    llm = LLM(path)
+    with open(path, "r+b") as file:
+        file.write(bytes(10**6))
+    with pytest.raises(TernaryError, match="was changed"):
+        llm.generate("Water")
+
+
+def test_a_non_finite_pass_leaves_nothing_in_the_padding(tmp_path):
+    source = random_model(tmp_path / "source.gguf", width=96, ffn=96, heads=2, types=["Q8_0", "F16"])
+    embedding = np.random.default_rng(0).normal(size=(301, 96))
+    changed = [tensor("output.weight", embedding)]
+    embedding[7, 5] = np.inf
+    llm = LLM(rewritten(source, tmp_path / "model.gguf", tensors=[*changed, tensor("token_embd.weight", embedding)]))
+    before = llm.logits([1, 2, 3])
+    with pytest.raises(TernaryError, match="non-finite"):
+        llm.logits([7])
+    assert np.array_equal(llm.logits([1, 2, 3]), before)

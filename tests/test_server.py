@@ -143,7 +143,7 @@ def test_foreign_hosts_and_origins_are_refused(server):
     for headers in ({"Host": "evil.example"}, {"Origin": "http://localhost.evil.example"}, {"Origin": "null"}):
         assert server.post(request, headers=headers)[0] == 403
     assert server.post(request, headers={"Origin": "http://localhost:3000"})[0] == 200
-    assert server.post(request, "/v2/nothing")[1]["error"]["message"] == "Not Found"
+    assert "Not Found: POST /v2/nothing" in server.post(request, "/v2/nothing")[1]["error"]["message"]
 
 
 def test_keys_limits_dropped_clients_and_stopping():

@@ -40,7 +40,7 @@ def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
     turns: list[dict[str, str]] = []
     while True:
         try:
-            line = input("> " if interactive else "")
+            line = _read_message() if interactive else input()
             if line.strip():
                 _take_turn(llm, opening, turns, line, settings)
         except EOFError:
@@ -52,10 +52,20 @@ def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
             terminal.note(f"error: {error}" if isinstance(error, TernaryError) else "")
 
 
+def _read_message() -> str:
+    """A line that ends in a backslash goes on, as in llama.cpp."""
+    lines = [input("> " * sys.stdout.isatty())]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = [lines[-1][:-1], input("  " * sys.stdout.isatty())]
+    return "\n".join(lines)
+
+
 def _take_turn(
     llm: "LLM", opening: list[dict[str, str]], turns: list[dict[str, str]], line: str, settings: options.Values
 ) -> None:
     question, pieces = {"role": "user", "content": line}, []
+    if "seed" in settings:  # the same random numbers in every turn would make replies repeat
+        settings = settings | {"seed": settings["seed"] + len(turns) // 2}
     with llm.chat([*opening, *turns, question], stream=True, **settings) as stream:
         if stream.dropped_messages:
             del turns[: stream.dropped_messages]

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ternary.cli import options, terminal
+from ternary.errors import TernaryError
 
 
 @click.command(cls=options.Command)
@@ -61,8 +62,11 @@ def embed(
     **values: Any,
 ) -> None:
     """Print a vector for each text: one to a line, or a JSON list of them."""
-    content = options.read_text(file) if file else ""
-    everything = [*prompts, *texts, *(content.removesuffix("\n").split("\n") if content else [])]
+    content = options.read_text(file).rstrip("\n") if file else ""
+    lines = content.split("\n") if content else []
+    if "" in lines:
+        raise TernaryError(f"line {lines.index('') + 1} of {file} is empty, so it has no vector")
+    everything = [*prompts, *texts, *lines]
     if not everything:
         raise click.UsageError("there is no text to embed: give -p or -f")
     vectors = options.load_model(values).embed(everything, pooling, normalize)

@@ -1,5 +1,6 @@
 """Options that several commands share, with llama.cpp's names."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -95,8 +96,7 @@ generation = together(
     click.option(
         "--on-loop",
         type=click.Choice(["stop", "escape", "warn", "off"]),
-        default="stop",
-        help="What to do about a repetition loop. [stop]",
+        help="What to do about a repetition loop. [stop; with a schema, escape]",
     ),
     click.option(
         "-j", "--json-schema", metavar="SCHEMA", help="Write JSON that fits this schema, or the one in this file."
@@ -131,7 +131,7 @@ def take_prompt(values: Values) -> str | None:
 
 
 def take_generation(values: Values) -> Values:
-    """Checked keywords for `generate`, taken out of `values`."""
+    """Checked keywords for `generate`, taken out of `values`, so that a bad one is reported before loading."""
     import dataclasses
 
     from ternary.generation.options import GenerationOptions
@@ -141,14 +141,15 @@ def take_generation(values: Values) -> Values:
     for name, unset in (("seed", -1), ("max_tokens", -2)):
         if given.get(name) == unset:
             del given[name]
+    for name in given.keys() & {"top_k", "temperature"}:  # llama.cpp reads negative values as 0
+        given[name] = max(given[name], 0)
     if "none" in given.get("dry_sequence_breakers", ()):
         given["dry_sequence_breakers"] = ()
     if "logit_bias" in given:
         given["logit_bias"] = _logit_bias(given["logit_bias"])
     if "json_schema" in given:
         given["json_schema"] = _text_or_file(given["json_schema"])
-    GenerationOptions(**given)  # so that a bad value is reported before the model loads
-    return given
+    return given | {"on_loop": GenerationOptions(**given).on_loop}
 
 
 def read_text(name: str) -> str:
@@ -168,7 +169,11 @@ def read_text(name: str) -> str:
 
 def _text_or_file(value: str) -> str:
     """Templates and schemas always have a brace."""
-    return value if "{" in value and "}" in value and not value.endswith((".json", ".jinja")) else read_text(value)
+    if os.path.exists(value):
+        return read_text(value)
+    if "{" not in value:
+        raise TernaryError(f"{value!r} is neither a file nor the text of a schema or template")
+    return value
 
 
 def _unescaped(text: str) -> str:

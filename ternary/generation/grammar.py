@@ -16,6 +16,28 @@ except ImportError:
 
 # Bounded, because a weak model would otherwise write blank space until the context ends.
 _WHITESPACE = r"[ ]?|\n[ \t]{0,20}"
+_LARGEST_EXACT = 2**53
+
+
+def _exact(node: dict[str, Any]) -> dict[str, Any]:
+    """llguidance holds numbers as floats. Bounds that a float would round are narrowed, and such constants refused."""
+    for keyword, value in node.items():
+        if (
+            keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+            and type(value) is int
+            and abs(value) > _LARGEST_EXACT
+        ):
+            if (value > 0) == keyword.lower().endswith("minimum"):
+                raise ValueError(f"its {keyword} {value} is beyond 2**53, where integers would be rounded")
+            node[keyword] = _LARGEST_EXACT if value > 0 else -_LARGEST_EXACT
+        elif keyword in ("const", "enum"):
+            json.loads(json.dumps(value), parse_int=_refuse_if_inexact)
+    return node
+
+
+def _refuse_if_inexact(digits: str) -> None:
+    if abs(int(digits)) > _LARGEST_EXACT:
+        raise ValueError(f"its constant {digits} is beyond 2**53, where integers would be rounded; use a string")
 
 
 class _Vocabulary:
@@ -47,7 +69,7 @@ class JsonGrammars:
 
     def constraint(self, schema: Mapping[str, Any] | str) -> "JsonConstraint":
         try:
-            parsed = json.loads(schema) if isinstance(schema, str) else dict(schema)
+            parsed = json.loads(schema if isinstance(schema, str) else json.dumps(dict(schema)), object_hook=_exact)
             if not isinstance(parsed, dict):
                 raise TypeError("it is not a JSON object")
             parsed.pop("x-guidance", None)  # it could turn checks off
@@ -55,7 +77,7 @@ class JsonGrammars:
                 json.dumps(parsed, allow_nan=False), overrides={"whitespace_pattern": _WHITESPACE}
             )
         except (ValueError, TypeError, RecursionError) as error:
-            raise TernaryError(f"the JSON schema cannot be read: {error}") from None
+            raise TernaryError(f"the JSON schema cannot be used: {error}") from None
         return JsonConstraint(
             llguidance.LLMatcher(self._tokens, grammar, log_level=0), self._stop_ids, self._vocabulary
         )

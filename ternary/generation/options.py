@@ -1,6 +1,7 @@
 """Everything that can be asked of one generation."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -20,7 +21,7 @@ class GenerationOptions(SamplingOptions):
     max_tokens: int | None = None  # None or -1: until the end of the text or of the context
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
-    on_loop: OnLoop = "stop"
+    on_loop: OnLoop | None = None  # "stop", or with a JSON schema "escape"
     logprobs: int | None = None  # how many alternatives to give beside each token's own log-probability
     json_schema: Mapping[str, Any] | str | None = None
     draft: bool = True
@@ -38,12 +39,12 @@ class GenerationOptions(SamplingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, -1)
-        if self.logprobs is not None:
-            check_integer("logprobs", self.logprobs, 0)
-            if self.logprobs > MAX_ALTERNATIVES:
-                raise TernaryError(f"logprobs must be at most {MAX_ALTERNATIVES}, not {self.logprobs}")
+        for name, lowest, highest in (("max_tokens", -1, math.inf), ("logprobs", 0, MAX_ALTERNATIVES)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check_integer(name, value, lowest, highest))
+        if self.on_loop is None:
+            # A schema may demand repetition, and JSON that was cut short is no use.
+            object.__setattr__(self, "on_loop", "stop" if self.json_schema is None else "escape")
         if self.on_loop not in get_args(OnLoop):
             raise TernaryError(f"on_loop must be one of {', '.join(get_args(OnLoop))}, not {self.on_loop!r}")
         stops = self.stops

@@ -36,7 +36,7 @@ class Generation:
         load_seconds: float,
     ) -> None:
         if not prompt:
-            raise TernaryError("the prompt is empty, and this model has no start-of-text token to begin from")
+            raise TernaryError("the prompt has no tokens, not even a start-of-text token, to continue from")
         if len(prompt) > context:
             raise TernaryError(f"the prompt has {len(prompt)} tokens, more than the context of {context} (-c, n_ctx)")
         self.prompt, self.history = prompt, list(prompt)

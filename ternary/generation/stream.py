@@ -5,7 +5,7 @@ import queue
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from ternary.engine import POLL_SECONDS
+from ternary.engine import receive
 from ternary.errors import TernaryError
 from ternary.generation.results import Event, Paused, Progress, Result
 from ternary.generation.sequence import Generation
@@ -68,10 +68,7 @@ class Stream(Iterator[str]):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _next_event(self) -> Event | None:
+    def _next_event(self) -> Event:
         if self._process != os.getpid():
             raise TernaryError("a stream cannot be continued after a fork")
-        try:
-            return self._events.get(timeout=POLL_SECONDS)
-        except queue.Empty:
-            return None
+        return receive(self._events)

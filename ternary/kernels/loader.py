@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import logging
+import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ternary import cache
+from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
 
 ENTRY = "kernel"
@@ -18,6 +21,9 @@ _DIGEST_BYTES = 32
 
 log = logging.getLogger(__name__)
 _engines: list[llvm.ExecutionEngine] = []  # they own the executable memory
+_loading = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM's and Numba's locks while they are held
+    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def target_options(isa: Isa) -> dict[str, Any]:
@@ -36,14 +42,21 @@ def target_options(isa: Isa) -> dict[str, Any]:
 @functools.cache
 def load(name: str, isa: Isa, **parameters: Any) -> int:
     """The address of a kernel, which stays valid for the life of the process."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**target_options(isa))
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(name, isa, parameters)))
-    engine.finalize_object()
-    _engines.append(engine)
-    return engine.get_function_address(ENTRY)
+    with _loading:
+        try:
+            llvm.check_jit_execution()
+        except OSError as error:
+            raise TernaryError(f"this system does not let a program run code that it has compiled: {error}") from None
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**target_options(isa))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(name, isa, parameters)))
+        engine.finalize_object()
+        _engines.append(engine)
+        if not (address := engine.get_function_address(ENTRY)):
+            raise TernaryError(f"the {name} kernel cannot be loaded on {llvm.get_process_triple()}")
+        return address
 
 
 def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:

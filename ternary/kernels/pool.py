@@ -1,5 +1,6 @@
 """The threads that run programs. Workers spin briefly between programs, then sleep."""
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -51,12 +52,14 @@ class Pool:
         self._leader = _Thread(threads, leader=True)
         self._workers: dict[_Thread, threading.Thread] = {}
         self._closed = False
+        with contextlib.suppress(RuntimeError):  # at the system's limit on threads, fewer do the same work
+            for _ in range(threads - 1):
+                worker = _Thread(threads, leader=False)
+                thread = threading.Thread(target=self._serve, args=(worker,), name="ternary", daemon=True)
+                thread.start()
+                self._workers[worker] = thread
 
     def run(self, steps: np.ndarray) -> None:
-        while len(self._workers) < self.threads - 1:
-            worker = _Thread(self.threads, leader=False)
-            self._workers[worker] = threading.Thread(target=self._serve, args=(worker,), name="ternary", daemon=True)
-            self._workers[worker].start()
         self._steps[0], self._step_count[0] = memory.address(steps), len(steps)
         for worker in self._workers:
             worker.wake()

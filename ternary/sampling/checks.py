@@ -8,9 +8,12 @@ from ternary.errors import TernaryError
 from ternary.sampling.candidates import LARGEST_LOGIT
 
 
-def check_integer(name: str, value: Any, lowest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < lowest:
-        raise TernaryError(f"{name} must be a whole number, {lowest} or more, not {value!r}")
+def check_integer(name: str, value: Any, lowest: int, highest: float = math.inf) -> int:
+    """Returns a plain int, since NumPy's small integers overflow."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not lowest <= int(value) <= highest:
+        wanted = f"{lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
+        raise TernaryError(f"{name} must be a whole number, {wanted}, not {value!r}")
+    return int(value)
 
 
 def check_number(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> None:

@@ -131,8 +131,6 @@ async def _server_sent(job: Completion, reply: Reply, events: Events, chat: bool
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail)
     if isinstance(error, TernaryError):
         return ApiError(
             503 if isinstance(error, ClosedError) else 500 if isinstance(error, ModelError) else 400, str(error)
@@ -141,4 +139,8 @@ def _as_api_error(error: Exception) -> ApiError:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(
+            error.status_code, f"{error.detail}: {request.method} {request.url.path}; the API is under /v1"
+        )
     return _as_api_error(error).response()

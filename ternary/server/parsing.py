@@ -17,6 +17,7 @@ _MAX_ALTERNATIVES = 20
 _OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions) if field.name not in ("stages", "logprobs")]
 _HARMLESS = {
     "model",
+    "parsed",  # the openai client adds it to a message that it has parsed
     "user",
     "metadata",
     "store",

@@ -175,7 +175,12 @@ def _check_text(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         code = ord(text[error.start])
-        raise TernaryError(f"the text is not valid Unicode: lone surrogate U+{code:04X} at {error.start}") from None
+        cause = (
+            f"the byte 0x{code - 0xDC00:02X} is not UTF-8"
+            if 0xDC80 <= code <= 0xDCFF
+            else f"lone surrogate U+{code:04X}"
+        )
+        raise TernaryError(f"the text is not valid Unicode: {cause}") from None
 
 
 def _is_2b4t(metadata: Metadata, vocabulary: Vocabulary) -> bool:

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 import ggufio
-from ggufio import GGUFFile, Tensor
-from ternary import cache
+from ggufio import GGUFError, GGUFFile, Tensor
+from ternary import cache, kernels
 from ternary.config import EMBEDDING, HEAD, Config, scale_name
-from ternary.errors import TernaryError
-from ternary.kernels import layout, memory
+from ternary.errors import ModelError, TernaryError
+from ternary.kernels import memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import DenseMatrix, Matrix
 from ternary.kernels.program import Norm
@@ -38,11 +38,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Tensor
+    file: GGUFFile  # the embedding and float matrices are read from it
     matrices: dict[str, Matrix]
     norms: dict[str, Norm]
     head: Matrix
     screen: Screen | None
+
+    def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
+        """Every pass starts here, so this is where a file that was overwritten is noticed."""
+        table = self.file.tensors[EMBEDDING]
+        try:
+            self.file.check_unchanged()
+            for row, token in enumerate(tokens):
+                out[row] = table.floats(token, token + 1)
+        except GGUFError as error:
+            raise ModelError(str(error)) from None
 
     @property
     def bytes_per_token(self) -> int:
@@ -62,11 +72,12 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
     screened = not full_head and _worth_screening(file, head)
     threads = min(threads, _MOST_THREADS)
     with _executor(threads) as executor:
-        key = _cache_key(file, (isa, screened, i2s_layout))
+        choices = (isa, screened, i2s_layout, config.bitnet_activations)
+        key = _cache_key(file, choices)
         image = images.restore(key, executor, threads) if key else None
         if image is None:
             image = _repack(config, [*layers, head], final_norm if screened else None, isa, executor)
-            if key and image.size >= CACHE_FROM_BYTES and key == _cache_key(file, (isa, screened, i2s_layout)):
+            if key and image.size >= CACHE_FROM_BYTES and key == _cache_key(file, choices):
                 images.save(image, key)
 
     def matrix(tensor: Tensor) -> Matrix:
@@ -79,7 +90,7 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
         return dataclasses.replace(packed, row_scales=packed.row_scales * np.float32(factor)) if scale else packed
 
     return Weights(
-        embedding=file.tensors[EMBEDDING],
+        file=file,
         matrices={tensor.name: matrix(tensor) for tensor in layers},
         norms=norms,
         head=matrix(head),
@@ -92,6 +103,19 @@ def check_weights(file: GGUFFile) -> None:
     for tensor in file.tensors.values():
         if not np.isfinite(tensor.floats(0, 1)).all():
             raise TernaryError(f"tensor {tensor.name} is corrupt: it has non-finite values")
+    blank = [tensor.name for tensor in file.tensors.values() if _is_blank(tensor)]
+    if len(blank) > 1:
+        raise TernaryError(
+            f"{len(blank)} tensors, such as {blank[0]}, are only zero bytes, as an unfinished download is"
+        )
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    """Only for norms and whole-matrix scales, where zeros are never meant."""
+    if len(tensor.shape) > 1 and (tensor.type.group or not tensor.type.levels):
+        return False
+    size = min(tensor.nbytes, 1024)
+    return not (tensor.read(0, size).any() or tensor.read(tensor.nbytes - size, size).any())
 
 
 def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
@@ -165,7 +189,7 @@ def _cache_key(file: GGUFFile, choices: object) -> str | None:
         return None
     stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     described = [(tensor.name, tensor.type, tensor.shape, tensor.offset, tensor.tiles) for tensor in tensors]
-    sources = cache.source_digest(Path(layout.__file__), Path(__file__).parent, Path(ggufio.__file__).parent)
+    sources = cache.source_digest(*(Path(path).parent for path in (kernels.__file__, __file__, ggufio.__file__)))
     digest = hashlib.sha256(repr((stamps, described, sources, choices)).encode())
     for tensor in tensors:
         digest.update(tensor.read(0, min(tensor.nbytes, 256)).data)

@@ -68,11 +68,10 @@ def build(isa: Isa, format: str, tail: int) -> Kernel:
 
     @inline
     def write_rows(e: Emitter, a: Record, results: Value, token: Value, first: Value) -> None:
-        out, combine, valid = a.out + token * a.out_stride + first * 4, a.combine, (a.rows - first).to(I32)
+        out, combine, rows_left = a.out + token * a.out_stride + first * 4, a.combine, a.rows - first
         for index in e.range(_ROW_BLOCK // lanes):
-            inside = e.vector(I32, range(lanes)) + (index * lanes).to(I32) < valid
-            product = inside.choose(e.load(F32, results + index * isa.vector_bytes) * a.scale, 0.0)
-            emit_output(e, combine, out + index * isa.vector_bytes, product)
+            product = e.load(F32, results + index * isa.vector_bytes) * a.scale
+            emit_output(e, combine, out + index * isa.vector_bytes, product, rows_left - index * lanes)
 
     def dense(a: Any, thread: Any) -> None:
         results, addresses = thread.work, thread.work + _RESULT_BYTES

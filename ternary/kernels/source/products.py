@@ -47,7 +47,9 @@ def add_group(e: Emitter, layout: Layout, total: Value, sums: Value, scales: Val
     return total
 
 
-def emit_output(e: Emitter, combine: Value, out: Value, product: Value) -> None:
+def emit_output(e: Emitter, combine: Value, out: Value, product: Value, rows_left: Value) -> None:
+    """Past the last row the output stays zero even if the input is not finite, since later passes read that padding."""
+    product = (e.vector(I32, range(e.isa.lanes)) < rows_left.to(I32)).choose(product, 0.0)
     with e.when(combine.equals(int(Combine.STORE))):
         e.store(out, product)
     with e.when(combine.equals(int(Combine.ADD))):
@@ -77,6 +79,7 @@ def write_tile(
     first = tile * layout.word_bytes
     out, row_scales = a.out + token * a.out_stride + first, a.row_scales + first
     segment, combine = activations + token * a.input_stride + a.segments, a.combine
+    rows_left = a.rows - tile * e.isa.tile
     for panel in e.range(e.isa.panels):
         offset = panel * e.isa.vector_bytes
         scales = e.load(F32, row_scales + offset)
@@ -85,4 +88,4 @@ def write_tile(
         else:
             sums = e.load(I32, totals + offset) + (0 if centred else segment_offset(e, segment))
             product = sums.to(F32) * (scales * e.scalar(F32, segment + 4))
-        emit_output(e, combine, out + offset, product)
+        emit_output(e, combine, out + offset, product, rows_left - panel * e.isa.lanes)
