@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Literal, TypeVar, get_args
 
 import numpy as np
@@ -78,13 +79,23 @@ def score(engine: Engine, context: list[int], continuations: list[list[int]]) ->
     check_fits(engine, longest)
     cache = engine.model.new_cache(longest)
     (last,) = hidden_states(engine, cache, context, len(context) - 1)
-    opening = map_logits(engine, last, lambda _, logits: (log_softmax(logits), logits.argmax()))[0]
-    scores = []
+    opening, favourite = map_logits(engine, last, lambda _, logits: (log_softmax(logits), logits.argmax()))[0]
+
+    def later_states() -> Iterator[tuple[np.ndarray, int]]:
+        for ids in continuations:
+            cache.cut(len(context))
+            yield from zip(chain.from_iterable(hidden_states(engine, cache, ids[:-1], 0)), ids[1:], strict=True)
+
+    def verdicts() -> Iterator[tuple[float, bool]]:
+        """Short continuations share their reading of the head."""
+        states = later_states()
+        while batch := list(islice(states, HEAD_ROWS)):
+            hidden, targets = zip(*batch, strict=True)
+            yield from judge(engine, np.array(hidden), targets)
+
+    scores, later = [], verdicts()
     for ids in continuations:
-        cache.cut(len(context))
-        judged = [(float(opening[0][token]), opening[1] == token) for token in ids[:1]]
-        for hidden in hidden_states(engine, cache, ids[:-1], 0):
-            judged += judge(engine, hidden, ids[len(judged) :])
+        judged = [(float(opening[token]), favourite == token) for token in ids[:1]] + [next(later) for _ in ids[1:]]
         scores.append(Score(ids, [logprob for logprob, _ in judged], all(best for _, best in judged)))
     return scores
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ternary.errors import ModelError
 from ternary.kernels import memory
-from ternary.kernels.layout import DenseMatrix
+from ternary.kernels.layout import PackedMatrix
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Product, Program
 from ternary.kernels.records import Combine
@@ -13,6 +13,7 @@ from ternary.weights import Weights
 
 HEAD_ROWS = 96  # hidden states at a time
 _MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fast
+_MOST_TILES_RESCORED = 1 / 2  # rows that share a tile make the true share smaller
 _STRIPES = 1024
 _LOWEST = np.finfo(np.float32).min
 
@@ -30,6 +31,8 @@ class Head:
         matrix, self._screen = weights.head, weights.screen
         self.vocabulary = matrix.rows
         self.rescored = 0  # rows computed exactly after screening, for measurement
+        # A packed head is rescored by whole tiles, and rounds its input in groups.
+        self._tile, self._group = (pool.isa.tile, matrix.layout.group) if isinstance(matrix, PackedMatrix) else (1, 0)
         self._count = 0
         self._has_logits = False
         self._offsets: np.ndarray | None = None
@@ -38,14 +41,12 @@ class Head:
         self._whole, self._bound, self._rescore = (Program(pool, HEAD_ROWS) for _ in range(3))
         self._whole.linear(self._hidden, [Product(matrix, self._logits)])
         if self._screen:
-            assert isinstance(matrix, DenseMatrix)
             self._rotated = memory.rows(HEAD_ROWS, self._screen.matrix.columns)
             self._bounds = memory.rows(HEAD_ROWS, matrix.rows)
             self._bound.linear(self._rotated, [Product(self._screen.matrix, self._bounds, Combine.ADD)])
             self._one, self._exact = memory.rows(1, matrix.columns), memory.rows(1, matrix.rows)
             self._picks = memory.zeros(matrix.rows, np.int64)
-            self._rescore.picked_rows(self._one, matrix, self._picks, self._exact)
-            self._rescore_arguments = self._rescore.arguments(0, "dense")
+            self._rescore_arguments = self._rescore.linear_on_picks(self._one, matrix, self._picks, self._exact)
 
     def compile(self) -> None:
         for program in (self._whole, self._bound, self._rescore):
@@ -74,7 +75,7 @@ class Head:
         return Candidates(self._ids[allowed], self.logits(row)[allowed])
 
     def _screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Candidates | None:
-        limit = self.vocabulary * _MOST_RESCORED
+        limit = self.vocabulary * (_MOST_RESCORED if self._tile == 1 else _MOST_TILES_RESCORED / self._tile)
         if 2 * k + len(touched) > limit or not np.isfinite(self._hidden[row]).all():
             return None
         bounds, offset = self._upper_bounds(row)
@@ -104,16 +105,28 @@ class Head:
         if self._offsets is None:
             count = self._count
             with np.errstate(all="ignore"):  # another sequence's row may be non-finite
-                self._offsets = self._screen.prepare(self._hidden[:count], self._rotated[:count], self._bounds[:count])
+                hidden = _rounded(self._hidden[:count], self._group) if self._group else self._hidden[:count]
+                self._offsets = self._screen.prepare(hidden, self._rotated[:count], self._bounds[:count])
             self._bound.run(count)
         return self._bounds[row], self._offsets[row]
 
     def _exact_logits(self, row: int, ids: np.ndarray) -> np.ndarray:
-        self._one[0], self._picks[: len(ids)] = self._hidden[row], ids
-        self._rescore_arguments["rows"] = len(ids)
+        picks, places = ids, np.arange(len(ids))
+        if self._tile > 1:
+            picks, which = np.unique(ids // self._tile, return_inverse=True)
+            places = which * self._tile + ids % self._tile
+        self._one[0], self._picks[: len(picks)] = self._hidden[row], picks
+        self._rescore_arguments["rows"] = min(len(picks) * self._tile, self.vocabulary)
         self._rescore.run(1)
-        self.rescored += len(ids)
-        return self._exact[0, : len(ids)].copy()
+        self.rescored += len(picks) * self._tile
+        return self._exact[0, places]
+
+
+def _rounded(hidden: np.ndarray, group: int) -> np.ndarray:
+    """The values that the quantizing kernel's bytes stand for."""
+    groups = hidden.reshape(len(hidden), -1, group)
+    factors = 127 / np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30)
+    return (np.rint(groups * factors) / factors).reshape(hidden.shape)
 
 
 def _reached_by(values: np.ndarray, count: int) -> np.float32:

@@ -7,8 +7,9 @@ import pytest
 from conftest import DEMO, TINY_BITNET
 from hypothesis import given
 from hypothesis import strategies as st
-from model_files import random_model
+from model_files import random_model, rewritten, tensor
 
+from ggufio import Codes, GGUFFile
 from ternary import LLM, TernaryError, find_loop
 from ternary.generation.text import TextFilter
 from ternary.probabilities import log_softmax
@@ -237,3 +238,19 @@ def test_the_screen_bounds_rows_that_point_along_the_hidden_state(tmp_path, scre
     for row in range(96):
         bounds, offset = head._upper_bounds(row)
         assert (bounds + offset >= head.logits(row)).all()
+
+
+def test_a_quantized_head_is_screened_with_the_same_logits(tmp_path, screen_small_heads):
+    """The demo's trained rows come last, after many small ones, so that they end in an incomplete tile."""
+    with GGUFFile(DEMO) as file:
+        trained = file.tensors["token_embd.weight"].floats()
+    table = np.concatenate([np.random.default_rng(0).normal(size=(40_007, 512)) * trained.std() / 4, trained])
+    groups = table.reshape(len(table), -1, 32)
+    scales = (np.abs(groups).max(axis=2) / 127).astype(np.float16).astype(np.float32)
+    codes = (np.rint(groups / scales[..., None]).clip(-127, 127) + 128).astype(np.uint8).reshape(table.shape)
+    changed = [tensor("token_embd.weight", Codes(codes, scales), "Q8_0")]
+    path = rewritten(DEMO, tmp_path / "q8.gguf", {"bitnet-b1.58.vocab_size": len(table)}, changed)
+    screened, prompt = LLM(path), [token + 40_007 for token in LLM(DEMO).tokenize(PROMPT)]
+    options = {"seed": 1, "max_tokens": 80, "logit_bias": {len(table) - 3: 1.0}}
+    assert screened.generate(prompt, **options).tokens == LLM(path, full_head=True).generate(prompt, **options).tokens
+    assert screened.loaded.engine().head.rescored > 80 * 40

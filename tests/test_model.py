@@ -6,6 +6,8 @@ from conftest import DATA, DEMO, TINY_BITNET
 from model_files import assert_pass_marks, random_model, rewritten, tensor
 
 from ggufio import GGUFFile
+from ggufio.encode import encode
+from ggufio.writer import NewTensor
 from ternary import LLM, TernaryError
 from ternary.kernels import isa as isas
 from ternary.model import Feed
@@ -14,10 +16,13 @@ ISA_NAMES = list(dict.fromkeys(isa.name for isa in isas.available()))
 IDS = np.random.default_rng(0).integers(0, 300, 290).tolist()
 
 
-@pytest.fixture(params=ISA_NAMES)
+@pytest.fixture(params=isas.available(), ids=lambda isa: f"{isa.name}-{len(isa.features)}")
 def each_isa(request, monkeypatch):
-    monkeypatch.setenv("TERNARY_ISA", request.param)
-    return request.param
+    """As if a better variant of the same name were not there."""
+    usable = [isa for isa in isas.available() if isa.name != request.param.name or isa == request.param]
+    monkeypatch.setattr(isas, "available", lambda: usable)
+    monkeypatch.setenv("TERNARY_ISA", request.param.name)
+    return request.param.name
 
 
 @pytest.mark.parametrize(("path", "name"), [(DEMO, "tiny-b158"), (TINY_BITNET, "tiny-bitnet")])
@@ -121,6 +126,14 @@ def test_scale_tensors_multiply_a_matrix(tmp_path):
     plain = random_model(tmp_path / "plain.gguf", types=["I2_S", "F16", "Q8_0"])
     scales = [tensor(f"blk.0.{name}.scale", [0.25]) for name in ("attn_v", "attn_output", "ffn_up", "ffn_down")]
     assert relative_error(rewritten(plain, tmp_path / "scaled.gguf", tensors=scales)) < 0.03
+
+
+def test_an_i2_s_file_from_arm_gives_the_same_logits(tmp_path):
+    with GGUFFile(TINY_BITNET) as file:
+        matrices = [t for t in file.tensors.values() if t.type.levels]
+        from_arm = [NewTensor(t.name, t.shape, t.type, [encode(t.codes(), "I2_S", i2s_layout="arm")]) for t in matrices]
+    llm = LLM(rewritten(TINY_BITNET, tmp_path / "arm.gguf", tensors=from_arm), i2s_layout="arm")
+    assert np.array_equal(llm.logits(IDS[:9]), LLM(TINY_BITNET).logits(IDS[:9]))
 
 
 def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):

@@ -53,10 +53,6 @@ class Program:
             record[name] = value or 0
         self._recorded.append(step)
 
-    def arguments(self, index: int, kernel: str) -> np.void:
-        """A recorded step's arguments, to change between runs."""
-        return _arguments(self.steps[index : index + 1], kernel)[0]
-
     def run(self, tokens: int, start: int = 0, stop: int | None = None) -> None:
         assert 0 < tokens <= self.capacity
         steps = self.steps
@@ -88,11 +84,19 @@ class Program:
             for product, following in itertools.zip_longest(members, members[1:]):
                 self._multiply(source, product, barrier=following is None or following.out is product.out)
 
-    def picked_rows(self, x: np.ndarray, matrix: DenseMatrix, picks: np.ndarray, out: np.ndarray) -> None:
-        """Multiply by the rows that `picks` lists. Set the step's `rows` to their number before each run."""
-        can_read = hasattr(os, "pread") and matrix.file >= 0
-        reading = {"read": system_function("pread"), "file": matrix.file, "file_offset": matrix.file_offset}
-        self._multiply(x, Product(matrix, out), barrier=True, picks=picks, **(reading if can_read else {}))
+    def linear_on_picks(self, x: np.ndarray, matrix: Matrix, picks: np.ndarray, out: np.ndarray) -> np.void:
+        """Multiply one token by the rows of a float matrix, or the tiles of a grouped one, that `picks` lists.
+
+        This ends the program. Before each run, set `rows` in the returned arguments to the number of outputs.
+        """
+        more: dict[str, Any] = {"picks": picks}
+        if isinstance(matrix, PackedMatrix):
+            assert matrix.layout.group  # so that its row scales are all the same
+            x = self._bytes(x, None, matrix.layout.group, matrix.layout.stored_zero)
+        elif hasattr(os, "pread") and matrix.file >= 0:
+            more |= {"read": system_function("pread"), "file": matrix.file, "file_offset": matrix.file_offset}
+        self._multiply(x, Product(matrix, out), barrier=True, **more)
+        return _arguments(self.steps[-1:], self.kernels[-1][0])[0]
 
     def _floats(self, x: np.ndarray, norm: Norm | None) -> np.ndarray:
         if norm is None:
@@ -121,7 +125,7 @@ class Program:
             more["scale"] = matrix.scale
         else:
             kernel, variant = "dot", {"layout": matrix.layout}
-            more = {"row_scales": matrix.row_scales, "segments": _segments_offset(matrix.columns)}
+            more |= {"row_scales": matrix.row_scales, "segments": _segments_offset(matrix.columns)}
         self.add(
             kernel,
             variant,

@@ -59,7 +59,7 @@ ARGUMENTS_OFFSET = 16
 SPAN = _record("row count position cache first_chunk stop_chunk")
 
 _PRODUCT = "tokens input input_stride out out_stride combine weights rows columns"
-_PACKED = _record(f"{_PRODUCT} row_scales segments")
+_PACKED = _record(f"{_PRODUCT} row_scales segments picks")
 _ATTENTION = _record(
     "tokens batch queries out out_stride partials max_chunks heads kv_heads layer_offset chunk_stride",
 )

@@ -123,7 +123,7 @@ def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     *layers, head = _matrices(file, config)
     screened = _worth_screening(file, head)
     total = screen.room_needed(isa, *head.shape) if screened else 0
-    for tensor in layers if screened else [*layers, head]:
+    for tensor in layers if screened and not head.type.levels else [*layers, head]:
         if tensor.type.levels:
             total += repack.room_needed(
                 next(repack.likely_layouts(tensor, isa, config.bitnet_activations)), *tensor.shape
@@ -140,7 +140,11 @@ def _matrices(file: GGUFFile, config: Config) -> list[Tensor]:
 
 
 def _worth_screening(file: GGUFFile, head: Tensor) -> bool:
-    return not head.type.levels and head.nbytes >= SCREEN_FROM_BYTES and scale_name(HEAD) not in file.tensors
+    if scale_name(HEAD) in file.tensors:
+        return False
+    if head.type.levels:  # its rows are rescored by the tile, which pays only if it is large and has many bits
+        return head.type.levels >= 64 and head.nbytes >= 8 * SCREEN_FROM_BYTES
+    return head.nbytes >= SCREEN_FROM_BYTES
 
 
 def _vector(tensor: Tensor) -> np.ndarray:

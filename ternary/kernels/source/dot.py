@@ -7,7 +7,7 @@ from ternary.kernels.layout import Layout
 from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
 from ternary.kernels.source.intrinsics import Record, inline
 from ternary.kernels.source.products import add_group, segment_offset, unpack_step, write_tile
-from ternary.kernels.source.values import F32, I8, I32, Value, Variable
+from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour, least
 
@@ -78,6 +78,14 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
 
 
 @inline
+def source_tile(e: Emitter, a: Record, tile: Value) -> Value:
+    source = Variable(tile)
+    with e.when(a.picks > 0):
+        source.value = e.scalar(I64, a.picks + 8 * tile)
+    return source.value
+
+
+@inline
 def prefetch_tile_output(e: Emitter, a: Record, tile: Value) -> None:
     """What `write_tile` will need for the first token, which the stream of weights has pushed out of the cache."""
     size = 4 * e.isa.tile
@@ -101,7 +109,7 @@ def build(isa: Isa, layout: Layout) -> Kernel:
         while claim_neighbour(thread, items):
             item = thread.item
             tile, start = item % tiles, item // tiles * _TOKEN_BLOCK
-            weights = a.weights + tile * tile_bytes
+            weights = a.weights + source_tile(a, tile) * tile_bytes
             prefetch_tile_output(a, tile)
             for first in range(start, least(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
                 count, rows = least(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride
