@@ -57,10 +57,9 @@ class Scheduler:
         self._retire()
 
     def _retire(self) -> None:
-        for generation in [
-            generation for generation in self._running if generation.done or generation.pause_if_unread()
-        ]:
-            self._idle.append(self._running.pop(generation))
+        for generation in list(self._running):
+            if generation.done or generation.pause_if_unread():
+                self._idle.append(self._running.pop(generation))
 
     def _admit(self, generation: Generation) -> None:
         """A cache is added only when all are in use, so memory follows the most sequences that ever ran at once."""
