@@ -157,9 +157,9 @@ def ternary_pairs(reference, other):
 
 @pytest.mark.parametrize("name", ["iq1_bn", "iq2_bn", "iq2_bn_r4"])
 def test_bn_files_written_by_ik_llama(name, tmp_path):
-    tool = ROOT.parent / "peers" / "ik" / "build" / "bin" / "llama-quantize"
-    if not tool.exists():
-        pytest.skip("needs ik_llama.cpp's llama-quantize")
+    tool = os.environ.get("TERNARY_TEST_IK_QUANTIZE")
+    if not tool:
+        pytest.skip("set TERNARY_TEST_IK_QUANTIZE to the path of ik_llama.cpp's llama-quantize")
     command = [tool, "--allow-requantize", "--token-embedding-type", "f16", DEMO, tmp_path / "bn.gguf", name, "1"]
     subprocess.run(command, check=True, capture_output=True)
     for ours, theirs in ternary_pairs(DEMO, tmp_path / "bn.gguf"):
