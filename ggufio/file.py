@@ -37,7 +37,7 @@ class GGUFFile:
     ) -> None:
         if i2s_layout not in I2S_RUNS:
             raise GGUFError(f"unknown I2_S layout {i2s_layout!r}: choose {' or '.join(I2S_RUNS)}")
-        self.path = Path(path)
+        self.path, self.i2s_layout = Path(path), i2s_layout
         self.tensors: dict[str, Tensor] = {}
         self._sources: list[Source] = []
         try:

@@ -53,7 +53,7 @@ class LLM:
         threads, path = cpus.thread_count(n_threads), resolve_model(model)
         with translated_errors(), contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(GGUFFile(path, kernel_config=kernel_config, i2s_layout=i2s_layout))
-            loaded = LoadedModel(file, threads, n_ctx, n_parallel, full_head, i2s_layout, chat_template)
+            loaded = LoadedModel(file, threads, n_ctx, n_parallel, full_head, chat_template)
             on_failure.pop_all()
         self.path = path.absolute()
         self.n_threads, self.n_ctx, self.n_vocab = threads, loaded.context, loaded.config.vocabulary

@@ -41,7 +41,6 @@ class LoadedModel:
         context: int | None,
         slots: int,
         full_head: bool,
-        i2s_layout: str,
         chat_template: str | None,
     ) -> None:
         started = time.perf_counter()
@@ -52,7 +51,7 @@ class LoadedModel:
         self._template_source = chat_template
         if sum(tensor.nbytes for tensor in file.tensors.values()) >= _SLOW_TO_LOAD_BYTES:
             log.info("loading %s", file.path.name)
-        self.weights = load_weights(file, config, self.isa, threads, full_head, i2s_layout)
+        self.weights = load_weights(file, config, self.isa, threads, full_head)
         self._engines: dict[int, Engine] = {}
         self._locks: dict[int, threading.Lock] = {}
         self.engine()

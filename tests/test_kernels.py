@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ggufio.types import round_up
 from ternary.kernels import isa as isas
 from ternary.kernels import memory
 from ternary.kernels.attention import Attention, AttentionShape, Rope, Run
@@ -36,7 +37,7 @@ def pool(request):
 
 
 def buffer(values):
-    out = memory.rows(memory.round_up(len(values), 32), values.shape[1])
+    out = memory.rows(round_up(len(values), 32), values.shape[1])
     out[: len(values)] = values
     return out
 

@@ -11,14 +11,12 @@ from tqdm import tqdm
 
 from ggufio import GGUFError, GGUFFile, TensorType
 from ggufio.writer import NewTensor, check_destination, write_gguf
-from ternary.config import BITNET_KEY
+from ternary.config import ARCHITECTURES, BITNET_KEY
 from ternary.convert.checkpoint import read_checkpoint
 from ternary.convert.model import Model, Weights
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
 from ternary.errors import TernaryError
 from ternary.hub import resolve_checkpoint
-
-_ARCHITECTURES = ("llama", "bitnet", "bitnet-b1.58", "bitnet-25", "qwen3")
 
 
 def convert(
@@ -82,8 +80,8 @@ def _counted(weights: Weights, kind: TensorType, bar: tqdm) -> Iterator[np.ndarr
 
 def _read_gguf(file: GGUFFile) -> Model:
     architecture = str(file.metadata.get("general.architecture"))
-    if architecture not in _ARCHITECTURES:
-        raise TernaryError(f"unsupported architecture {architecture[:60]!r}: only {', '.join(_ARCHITECTURES)} convert")
+    if architecture not in ARCHITECTURES:
+        raise TernaryError(f"unsupported architecture {architecture[:60]!r}: only {', '.join(ARCHITECTURES)} convert")
     if not file.tensors:
         raise TernaryError(f"{file.path} has no tensors to convert")
     for tensor in file.tensors.values():

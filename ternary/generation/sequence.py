@@ -57,7 +57,6 @@ class Generation:
         self._filter, self._text = TextFilter(options.stops), list[str]()
         self._logprobs: list[TokenLogprob] = []
         self._reported_logprobs = 0
-        self._loop: Loop | None = None
         self._started = self._first_pick = self._last_pick = 0.0
         self._picks = 0
 
@@ -112,14 +111,17 @@ class Generation:
             self._drafter.observe(self.history)
         self._report(self._filter.push(self._piece(token)))
         if self._detector:
-            loop = self._detector.push(token)
-            self._loop = self._loop or loop
+            self._detector.push(token)
         if self._filter.stopped:
             self._finish("stop")
         elif self._loop and self._options.on_loop == "stop":
             self._finish("loop")
         elif len(self.history) == self._end:
             self._finish(self._end_reason)
+
+    @property
+    def _loop(self) -> Loop | None:
+        return self._detector.first_loop if self._detector else None
 
     def _first_stages(self) -> list[Stage]:
         stages: list[Stage] = []

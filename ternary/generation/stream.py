@@ -21,7 +21,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, generation: Generation, start: Callable[[Generation], None]) -> None:
         self.result: Result | None = None
-        self.prompt_tokens, self.dropped_messages = generation.prompt, generation.dropped_messages
+        self.dropped_messages = generation.dropped_messages
         self._generation = generation
         self._start: Callable[[Generation], None] | None = start  # it also keeps the model alive
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggufio.types import round_up
 from ternary.kernels.isa import Isa
-from ternary.kernels.memory import round_up
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
 STEP_QUADS = 8

@@ -5,13 +5,10 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ggufio.types import round_up
 from ternary.kernels.records import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:

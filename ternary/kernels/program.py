@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggufio.types import round_up
 from ternary.kernels import loader, memory, records
 from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Matrix, PackedMatrix
 from ternary.kernels.pool import Pool, system_function
@@ -111,7 +112,7 @@ class Program:
         if (columns, group) not in self._scratch:
             segments = -(-columns // group) if group else 1
             size = _segments_offset(columns) + segments * records.SEGMENT_BYTES
-            self._scratch[columns, group] = memory.zeros((len(x), memory.round_up(size, 128) + 64))
+            self._scratch[columns, group] = memory.zeros((len(x), round_up(size, 128) + 64))
         out = self._scratch[columns, group]
         arguments = _row_arguments(x, norm, out)
         self.add("quantize", {"group": group}, **arguments, segments=_segments_offset(columns), zero=zero)
@@ -164,7 +165,7 @@ def _input_form(matrix: Matrix) -> tuple[int, int] | None:
 
 
 def _segments_offset(columns: int) -> int:
-    return memory.round_up(columns, TERNARY_BLOCK) + 64
+    return round_up(columns, TERNARY_BLOCK) + 64
 
 
 def _row_arguments(x: np.ndarray, norm: Norm | None, out: np.ndarray) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import enum
 
 import numpy as np
 
+from ggufio.types import round_up
+
 CACHE_LINE = 128  # Apple's, and the pair that x86 fetches together
 
 # Each thread's scratch memory is sized for these limits.
@@ -85,7 +87,7 @@ BATCH = _record("spans span_count pieces piece_count split")
 
 
 def padded_head(head_size: int) -> int:
-    return -(-head_size // 64) * 64
+    return round_up(head_size, 64)
 
 
 def head_bytes(head_size: int) -> int:

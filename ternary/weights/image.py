@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufio.types import round_up
 from ternary import cache
 from ternary.errors import TernaryError
 from ternary.kernels import memory
@@ -36,7 +37,7 @@ class Image:
         """Room for an array. Adding the latest name again gives up its earlier room."""
         start = self.entries[name]["start"] if name in self.entries else self.size
         self.entries[name] = {"start": start, "size": size, **description}
-        self.size = start + memory.round_up(size, CACHE_LINE)
+        self.size = start + round_up(size, CACHE_LINE)
         assert self.size <= len(self.data)
         return self[name]
 
@@ -66,10 +67,8 @@ def restore(key: str, executor: Executor, threads: int) -> Image | None:
         if description is None or description["key"] != key:
             return None
         # Read rather than mapped: anonymous memory gets huge pages, and nothing can change it later.
-        image, sums = (
-            Image(memory.zeros(description["size"]), description["size"], description["entries"]),
-            description["sums"],
-        )
+        size, sums = description["size"], description["sums"]
+        image = Image(memory.zeros(size), size, description["entries"])
 
         def read_share(pieces: np.ndarray) -> bool:
             with path.open("rb", buffering=0) as file:

@@ -61,8 +61,7 @@ class Weights:
         return head.nbytes + sum(matrix.nbytes for matrix in self.matrices.values())
 
 
-def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_head: bool, i2s_layout: str) -> Weights:
-    check_weights(file)
+def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_head: bool) -> Weights:
     norms = {
         name: Norm(_vector(file.tensors[name]), config.epsilon)
         for name, shape in config.tensor_shapes().items()
@@ -72,10 +71,11 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
     screened = not full_head and _worth_screening(file, head)
     threads = min(threads, _MOST_THREADS)
     with _executor(threads) as executor:
-        choices = (isa, screened, i2s_layout, config.bitnet_activations)
+        choices = (isa, screened, file.i2s_layout, config.bitnet_activations)
         key = _cache_key(file, choices)
         image = images.restore(key, executor, threads) if key else None
         if image is None:
+            check_weights(file)  # a cached image is of a file that has passed
             image = _repack(config, [*layers, head], final_norm if screened else None, isa, executor)
             if key and image.size >= CACHE_FROM_BYTES and key == _cache_key(file, choices):
                 images.save(image, key)

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 import numpy as np
 
 from ggufio import Codes, Tensor, TensorType
-from ternary.kernels import memory
+from ggufio.types import round_up
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout, PackedMatrix
 from ternary.weights.image import Image
@@ -67,7 +67,7 @@ def add_matrix(
     image.add(name, room_needed(layout, rows, columns), layout=fields, shape=shape)
     matrix = stored_matrix(image, name, layout.isa)
     matrix.row_scales[rows:] = 0
-    step = memory.round_up(_PIECE_WEIGHTS // columns, int(np.lcm(row_multiple, layout.isa.tile)))
+    step = round_up(_PIECE_WEIGHTS // columns, int(np.lcm(row_multiple, layout.isa.tile)))
 
     def pack(start: int) -> bool:
         stop = min(start + step, rows)
@@ -88,7 +88,7 @@ def stored_matrix(image: Image, name: str, isa: Isa) -> PackedMatrix:
 
 
 def _scale_bytes(rows: int) -> int:
-    return 4 * memory.round_up(rows, 64)
+    return 4 * round_up(rows, 64)
 
 
 def _fitted_codes(tensor: Tensor, layout: Layout, start: int, stop: int) -> Codes | None:

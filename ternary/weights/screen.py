@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufio import Codes, Tensor
+from ggufio.types import round_up
 from ternary.errors import TernaryError
-from ternary.kernels import memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
 from ternary.weights import repack
@@ -45,12 +45,12 @@ class Screen:
 
 
 def room_needed(isa: Isa, rows: int, columns: int) -> int:
-    return repack.room_needed(_layout(isa), rows, memory.round_up(columns, _SIDE)) + 4 * (rows + columns)
+    return repack.room_needed(_layout(isa), rows, round_up(columns, _SIDE)) + 4 * (rows + columns)
 
 
 def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, isa: Isa, executor: Executor) -> None:
     rows, columns = head.shape
-    width, column_scales = memory.round_up(columns, _SIDE), _column_scales(final_norm)
+    width, column_scales = round_up(columns, _SIDE), _column_scales(final_norm)
     mean, errors = image.add(_MEAN, 4 * columns).view(np.float32), image.add(_ERRORS, 4 * rows).view(np.float32)
 
     @np.errstate(all="ignore")  # non-finite weights are reported below
@@ -85,7 +85,7 @@ def stored_screen(image: Image, final_norm: np.ndarray, isa: Isa) -> Screen:
 
 def rotate(rows: np.ndarray) -> np.ndarray:
     """Random signs, then a cosine transform along each side of the row folded to a rectangle. Any width works."""
-    width = memory.round_up(rows.shape[1], _SIDE)
+    width = round_up(rows.shape[1], _SIDE)
     signs, outer, inner = _rotation(width)
     if width != rows.shape[1]:
         rows = np.pad(rows, ((0, 0), (0, width - rows.shape[1])))
