@@ -140,7 +140,8 @@ def cases(arguments: argparse.Namespace) -> list[Case]:
 def measure(case: Case, rounds: int) -> dict:
     best = max if case.unit == "tokens/s" else min
     if case.unit != "tokens/s" and "first run" not in case.name:
-        case.ours()  # so that kernels are compiled and weights repacked
+        for side in (case.ours, *case.others.values()):
+            side()  # so that files are in memory, kernels compiled and weights repacked
     if case.unit == "tokens/s" and case.target < 1 and "8B" not in case.name:
         rounds *= 3  # these compare ternary with itself, to within less than one run's noise
     samples = [(case.ours(), {name: other() for name, other in case.others.items()}) for _ in range(rounds)]
