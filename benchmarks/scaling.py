@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.serving import OPTIONS
 from ternary import LLM
-from ternary.bench import measure_generation, measure_prompt
+from ternary.evaluation.bench import measure_generation, measure_prompt
 from ternary.kernels.pool import Pool
 from ternary.loops import LoopDetector
 from ternary.sampling import Sampler
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("model")
     path = parser.parse_args().model
     with LLM(path, n_threads=1) as llm:
-        alone = 1 / measure_generation(llm, _TOKENS, 0, 1).tokens_per_second
+        alone = 1 / measure_generation(llm.loaded, _TOKENS, 0, 1).tokens_per_second
     with LLM(path) as llm:
         whole, python = seconds_outside_kernels(llm)
         repeated, kernels = seconds_repeated_by_every_thread(llm), llm.loaded.engine().model.program.kernels
@@ -99,7 +99,7 @@ def main() -> None:
             print(f"prediction for {cores} cores and {bandwidth} GB/s: {1 / total:.0f} tokens/s")
 
         def rates() -> np.ndarray:
-            both = measure_generation(llm, _TOKENS, 0, 1), measure_prompt(llm, 512, 0, 1)
+            both = measure_generation(llm.loaded, _TOKENS, 0, 1), measure_prompt(llm.loaded, 512, 0, 1)
             return np.array([measurement.tokens_per_second for measurement in both])
 
         shares = []

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from ternary import LLM
-from ternary.evaluation import hidden_states
-from ternary.head import Head
-from ternary.weights import loading
-from ternary.weights.screen import STANDARD_ERRORS
+from ternary.evaluation.scores import hidden_states
+from ternary.model.head import Head
+from ternary.model.weights import loading
+from ternary.model.weights.screen import STANDARD_ERRORS
 
 _WINDOW = 256
 _NONE = np.empty(0, np.int64)

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ternary.engine.options import GenerationOptions
+    from ternary.engine.results import Result, Timings, TokenLogprob
+    from ternary.engine.stream import Stream
     from ternary.errors import TernaryError
-    from ternary.evaluation import Score
-    from ternary.generation.options import GenerationOptions
-    from ternary.generation.results import Result, Timings, TokenLogprob
-    from ternary.generation.stream import Stream
+    from ternary.evaluation.perplexity import Perplexity
+    from ternary.evaluation.scores import Score
     from ternary.llm import LLM
     from ternary.loops import Loop, find_loop
-    from ternary.perplexity import Perplexity
 
 __all__ = [
     "LLM",
@@ -27,7 +27,7 @@ __all__ = [
     "find_loop",
 ]
 # Imported on first use, so that `ternary --help` loads neither NumPy nor LLVM.
-_MODULES = ("errors", "loops", "generation.options", "generation.results", "evaluation", "perplexity", "llm")
+_MODULES = ("errors", "loops", "engine.options", "engine.results", "evaluation.scores", "evaluation.perplexity", "llm")
 
 
 def __getattr__(name: str) -> Any:

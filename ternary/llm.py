@@ -11,19 +11,20 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from ggufio import GGUFFile
-from ternary import cpus, evaluation
-from ternary.chat import Messages
-from ternary.config import MAX_CONTEXT
+from ternary.chat_template.fitting import Messages
+from ternary.engine.generation import Generation
+from ternary.engine.loaded import LoadedModel, Text
+from ternary.engine.options import GenerationOptions
+from ternary.engine.results import Result
+from ternary.engine.scheduler import MAX_SLOTS
+from ternary.engine.stream import Stream
 from ternary.errors import ClosedError, TernaryError, translated_errors
-from ternary.generation.options import GenerationOptions
-from ternary.generation.results import Result
-from ternary.generation.scheduler import MAX_SLOTS
-from ternary.generation.sequence import Generation
-from ternary.generation.stream import Stream
-from ternary.hub import resolve_model
-from ternary.loaded import LoadedModel, Text
-from ternary.perplexity import Perplexity, measure_perplexity
+from ternary.evaluation import scores, vectors
+from ternary.evaluation.perplexity import Perplexity, measure_perplexity
+from ternary.model.config import MAX_CONTEXT
 from ternary.sampling.checks import check_integer
+from ternary.system import cpus
+from ternary.system.hub import resolve_model
 
 
 class LLM:
@@ -131,16 +132,16 @@ class LLM:
     @translated_errors()
     def logits(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """float32 (len(ids), vocabulary): row i predicts the token after ids[i]."""
-        return evaluation.all_logits(self.loaded.engine(), self.loaded.ids(ids))
+        return scores.all_logits(self.loaded.engine(), self.loaded.ids(ids))
 
     @translated_errors()
-    def score(self, context: Text, continuations: Sequence[Text]) -> list[evaluation.Score]:
+    def score(self, context: Text, continuations: Sequence[Text]) -> list[scores.Score]:
         """How likely each continuation is after the context, which is computed once."""
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise TernaryError("continuations must be a list, even of one")
         model = self.loaded
         tails = [model.ids(each, continues=True) for each in continuations]
-        return evaluation.score(model.engine(), model.ids(context), tails)
+        return scores.score(model.engine(), model.ids(context), tails)
 
     @translated_errors()
     def perplexity(
@@ -163,15 +164,15 @@ class LLM:
 
     @translated_errors()
     def embed(
-        self, texts: str | Sequence[Text], pooling: evaluation.Pooling = "mean", normalize: bool = True
+        self, texts: str | Sequence[Text], pooling: vectors.Pooling = "mean", normalize: bool = True
     ) -> np.ndarray:
         """float32 (len(texts), width) from the final hidden states; one string gives one vector."""
         ids = [
             self.loaded.prompt_ids(text)
             for text in (texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts])
         ]
-        vectors = evaluation.embed(self.loaded.engine(), ids, pooling, normalize)
-        return vectors[0] if isinstance(texts, str) else vectors
+        found = vectors.embed(self.loaded.engine(), ids, pooling, normalize)
+        return found[0] if isinstance(texts, str) else found
 
     @property
     def loaded(self) -> LoadedModel:

@@ -42,12 +42,12 @@ def demo():
 @pytest.fixture
 def many_cpus(monkeypatch):
     """Lets a model have more real threads than this computer has CPUs."""
-    monkeypatch.setattr("ternary.cpus.usable_cpus", lambda: 64)
+    monkeypatch.setattr("ternary.system.cpus.usable_cpus", lambda: 64)
 
 
 @pytest.fixture
 def screen_small_heads(monkeypatch):
-    monkeypatch.setattr("ternary.weights.loading.SCREEN_FROM_BYTES", 0)
+    monkeypatch.setattr("ternary.model.weights.loading.SCREEN_FROM_BYTES", 0)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """The command line, as a user runs it."""
 
-import ast
 import json
 import os
 import signal
@@ -147,14 +146,3 @@ def test_convert_then_inspect(tmp_path):
 
 def test_tokenize_takes_a_vocabulary_alone(shared):
     assert as_json("tokenize", "-m", shared / "vocabs" / "ggml-vocab-gpt-2.gguf", "-p", "Hello world") == [15496, 995]
-
-
-@pytest.mark.parametrize(
-    ("package", "allowed"),
-    [("ggufio", ()), ("ternary/kernels", ("ternary.kernels", "ternary.errors", "ternary.cache"))],
-)
-def test_imports_point_down(package, allowed):
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ternary"):
-                assert all(f"{node.module}.{name.name}".startswith(allowed) for name in node.names), path

@@ -14,9 +14,9 @@ from safetensors.numpy import save_file
 
 import ternary.convert.model
 from ggufio import GGUFFile
-from ternary.config import BITNET_KEY
 from ternary.convert import convert
 from ternary.errors import TernaryError
+from ternary.model.config import BITNET_KEY
 from ternary.tokenizer import Tokenizer
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

@@ -7,7 +7,7 @@ from model_files import rewritten, tensor
 
 from ggufio import GGUFFile
 from ternary import LLM, TernaryError
-from ternary.probabilities import log_softmax
+from ternary.sampling.probabilities import log_softmax
 
 GREEDY = {"temperature": 0, "on_loop": "off"}
 

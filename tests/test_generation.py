@@ -11,9 +11,9 @@ from model_files import random_model, rewritten, tensor
 
 from ggufio import Codes, GGUFFile
 from ternary import LLM, TernaryError, find_loop
-from ternary.generation.text import TextFilter
-from ternary.probabilities import log_softmax
+from ternary.engine.text import TextFilter
 from ternary.sampling import Temperature
+from ternary.sampling.probabilities import log_softmax
 
 PROMPT = "Once upon a time, there was a girl who"
 GREEDY = {"temperature": 0, "on_loop": "off"}

@@ -12,7 +12,7 @@ import huggingface_hub.hf_api
 import pytest
 
 from ternary.errors import TernaryError
-from ternary.hub import resolve_checkpoint, resolve_model
+from ternary.system.hub import resolve_checkpoint, resolve_model
 
 COMMIT = "c" * 40
 REPOSITORIES = {

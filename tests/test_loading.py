@@ -10,11 +10,12 @@ from conftest import DEMO, TINY_BITNET
 from model_files import random_model, rewritten, tensor
 
 from ggufio import GGUFFile
-from ternary import LLM, TernaryError, cache, cpus
-from ternary.config import read_config
-from ternary.inspection import describe
+from ternary import LLM, TernaryError
+from ternary.cli.inspection import describe
 from ternary.kernels import isa, loader
-from ternary.weights import loading
+from ternary.model.config import read_config
+from ternary.model.weights import loading
+from ternary.system import cpus, disk_cache
 
 REFUSALS = {
     "qwen35": {"metadata": {"general.architecture": "qwen35"}},
@@ -118,7 +119,7 @@ def outputs(path):
 def test_cached_weights_are_reused_but_never_when_damaged(weight_cache):
     expected = outputs(TINY_BITNET)
     assert (outputs(TINY_BITNET), len(weight_cache)) == (expected, 1)
-    (entry,) = cache.folder("weights").iterdir()
+    (entry,) = disk_cache.folder("weights").iterdir()
     whole = entry.read_bytes()
     flipped = whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]
     for count, damaged in enumerate([whole[: len(whole) // 2], b"", flipped, whole[:-50] + bytes(50)], 2):
@@ -143,7 +144,7 @@ def test_the_weight_cache_keeps_to_its_limit(weight_cache, tmp_path, monkeypatch
     for index in range(4):
         outputs(shutil.copy(TINY_BITNET, tmp_path / f"{index}.gguf"))
     outputs(DEMO)  # larger than the limit
-    assert 0 < sum(entry.stat().st_size for entry in cache.folder("weights").iterdir()) <= 3e6
+    assert 0 < sum(entry.stat().st_size for entry in disk_cache.folder("weights").iterdir()) <= 3e6
 
 
 def test_an_unusable_cache_folder_changes_nothing(weight_cache, tmp_path, monkeypatch):
@@ -156,7 +157,7 @@ def test_an_unusable_cache_folder_changes_nothing(weight_cache, tmp_path, monkey
 def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TERNARY_CACHE_DIR", str(tmp_path))
     loader._object_code("normalize", isa.choose(), {})
-    (entry,) = cache.folder("kernels").iterdir()
+    (entry,) = disk_cache.folder("kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:100])
     assert len(loader._object_code("normalize", isa.choose(), {})) > 100
     assert entry.stat().st_size > 100

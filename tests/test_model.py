@@ -10,7 +10,7 @@ from ggufio.encode import encode
 from ggufio.writer import NewTensor
 from ternary import LLM, TernaryError
 from ternary.kernels import isa as isas
-from ternary.model import Feed
+from ternary.model.graph import Feed
 
 ISA_NAMES = list(dict.fromkeys(isa.name for isa in isas.available()))
 IDS = np.random.default_rng(0).integers(0, 300, 290).tolist()

@@ -27,17 +27,17 @@ def bench(
     """Measure speed, as llama-bench does. -p, -n and -d take lists with commas."""
     import dataclasses
 
-    from ternary.bench import measure_generation, measure_prompt, read_bandwidth
+    from ternary.evaluation.bench import measure_generation, measure_prompt, read_bandwidth
 
     llm = options.load_model(values | {"n_ctx": max(depths) + max(prompts + generations) + 2})
     results = [
-        measure(llm, tokens, depth, repetitions)
+        measure(llm.loaded, tokens, depth, repetitions)
         for depth in depths
         for measure, sizes in ((measure_prompt, prompts), (measure_generation, generations))
         for tokens in sizes
         if tokens
     ]
-    bandwidth = read_bandwidth(llm)
+    bandwidth = read_bandwidth(llm.loaded)
     if as_json:
         shared = {"isa": llm.isa, "threads": llm.n_threads, "read_bandwidth": bandwidth}
         return terminal.write_json([dataclasses.asdict(result) | shared for result in results])

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def _open(model: str, **layout: Any) -> "GGUFFile":
     from ggufio import GGUFFile
-    from ternary.hub import resolve_model
+    from ternary.system.hub import resolve_model
 
     with translated_errors():
         return click.get_current_context().with_resource(GGUFFile(resolve_model(model, progress=True), **layout))
@@ -25,7 +25,7 @@ def _open(model: str, **layout: Any) -> "GGUFFile":
 @options.as_json
 def inspect(model: str, as_json: bool, **layout: Any) -> None:
     """Show what a file holds, and whether it can run."""
-    from ternary.inspection import describe
+    from ternary.cli.inspection import describe
 
     report = describe(_open(model, **layout))
     if as_json:

@@ -107,8 +107,8 @@ generation = together(
 
 def load_model(values: Values) -> "LLM":
     """Takes the model's options out of `values`. The model is closed when the command ends."""
-    from ternary.hub import resolve_model
     from ternary.llm import LLM
+    from ternary.system.hub import resolve_model
 
     names = ("n_threads", "n_ctx", "n_parallel", "full_head", "kernel_config", "i2s_layout", "chat_template")
     settings = {name: values.pop(name) for name in names if name in values}
@@ -134,7 +134,7 @@ def take_generation(values: Values) -> Values:
     """Checked keywords for `generate`, taken out of `values`, so that a bad one is reported before loading."""
     import dataclasses
 
-    from ternary.generation.options import GenerationOptions
+    from ternary.engine.options import GenerationOptions
 
     taken = {field.name: values.pop(field.name, None) for field in dataclasses.fields(GenerationOptions)}
     given = {name: value for name, value in taken.items() if value not in (None, ())}

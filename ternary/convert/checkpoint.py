@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ternary.config import BITNET_KEY
 from ternary.convert.architecture import Architecture, Slot
 from ternary.convert.model import Model, ReadRows, Weights, row_ranges
 from ternary.convert.settings import Settings
 from ternary.convert.shards import StoredTensor, list_tensors
 from ternary.convert.vocabulary import tokenizer_metadata
 from ternary.errors import TernaryError
+from ternary.model.config import BITNET_KEY
 
 
 def read_checkpoint(folder: Path) -> Model:

@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from ggufio import GGUFError, GGUFFile, TensorType
 from ggufio.writer import NewTensor, check_destination, write_gguf
-from ternary.config import ARCHITECTURES, BITNET_KEY
 from ternary.convert.checkpoint import read_checkpoint
 from ternary.convert.model import Model, Weights
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
 from ternary.errors import TernaryError
-from ternary.hub import resolve_checkpoint
+from ternary.model.config import ARCHITECTURES, BITNET_KEY
+from ternary.system.hub import resolve_checkpoint
 
 
 def convert(

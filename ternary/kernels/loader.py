@@ -11,11 +11,11 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from ternary import cache
 from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
+from ternary.kernels.target import ENTRY, target_options
+from ternary.system import disk_cache
 
-ENTRY = "kernel"
 _CACHE_BYTES = 64 << 20
 _DIGEST_BYTES = 32
 
@@ -24,19 +24,6 @@ _engines: list[llvm.ExecutionEngine] = []  # they own the executable memory
 _loading = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM's and Numba's locks while they are held
     os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
-
-
-def target_options(isa: Isa) -> dict[str, Any]:
-    """The baseline CPU plus the instruction set's features, so that LLVM emits nothing else."""
-    x86 = llvm.get_process_triple().startswith("x86")
-    return {
-        "cpu": "x86-64" if x86 else "generic",
-        "features": ",".join(f"+{feature}" for feature in isa.features),
-        "opt": 3,
-        "reloc": "static" if x86 else "default",
-        "codemodel": "jitdefault",
-        "jit": True,
-    }
 
 
 @functools.cache
@@ -61,9 +48,15 @@ def load(name: str, isa: Isa, **parameters: Any) -> int:
 
 def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
     key = repr(
-        (cache.source_digest(Path(__file__).parent), llvmlite.__version__, llvm.get_process_triple(), isa, parameters)
+        (
+            disk_cache.source_digest(Path(__file__).parent),
+            llvmlite.__version__,
+            llvm.get_process_triple(),
+            isa,
+            parameters,
+        )
     )
-    path = cache.folder("kernels") / f"{name}-{isa.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+    path = disk_cache.folder("kernels") / f"{name}-{isa.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
     try:
         stored = path.read_bytes()
     except OSError:
@@ -74,6 +67,6 @@ def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
         from ternary.kernels.source.compiler import compile_kernel
 
         code = compile_kernel(name, isa, parameters).emit_native_object()
-        cache.store(path, [hashlib.sha256(code).digest(), code])
-        cache.trim(path.parent, path.suffix, _CACHE_BYTES)
+        disk_cache.store(path, [hashlib.sha256(code).digest(), code])
+        disk_cache.trim(path.parent, path.suffix, _CACHE_BYTES)
     return code

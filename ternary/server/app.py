@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from ternary.engine.results import Event, Paused, Progress, Result
 from ternary.errors import ClosedError, ModelError, TernaryError
-from ternary.generation.results import Event, Paused, Progress, Result
 from ternary.llm import LLM
 from ternary.server.errors import ApiError, Json
 from ternary.server.guard import read_json

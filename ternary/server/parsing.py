@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ternary.generation.options import GenerationOptions
-from ternary.generation.sequence import Generation
-from ternary.loaded import LoadedModel
+from ternary.engine.generation import Generation
+from ternary.engine.loaded import LoadedModel
+from ternary.engine.options import GenerationOptions
 from ternary.server.errors import ApiError
 
 Fields = dict[str, Any]

@@ -5,8 +5,8 @@ import time
 import uuid
 from typing import Any
 
-from ternary.generation.results import Progress, Result, TokenLogprob
-from ternary.loaded import LoadedModel
+from ternary.engine.loaded import LoadedModel
+from ternary.engine.results import Progress, Result, TokenLogprob
 
 Object = dict[str, Any]
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length", "loop": "length"}

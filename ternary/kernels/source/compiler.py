@@ -10,7 +10,7 @@ from numba.core.registry import cpu_target
 
 from ternary.kernels import records
 from ternary.kernels.isa import Isa
-from ternary.kernels.loader import ENTRY, target_options
+from ternary.kernels.target import ENTRY, target_options
 
 
 class _Codegen(codegen.AOTCPUCodegen):

@@ -1,5 +1,7 @@
 """From hidden states to logits: all of them, or only those that can be among the best, with the same values."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ternary.errors import ModelError
@@ -8,14 +10,18 @@ from ternary.kernels.layout import PackedMatrix
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Product, Program
 from ternary.kernels.records import Combine
-from ternary.sampling import Candidates
-from ternary.weights import Weights
+from ternary.model.weights import Weights
 
 HEAD_ROWS = 96  # hidden states at a time
 _MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fast
 _MOST_TILES_RESCORED = 1 / 2  # rows that share a tile make the true share smaller
 _STRIPES = 1024
 _LOWEST = np.finfo(np.float32).min
+
+
+class Logits(NamedTuple):
+    ids: np.ndarray
+    values: np.ndarray
 
 
 def check_finite(values: np.ndarray) -> np.ndarray:
@@ -63,7 +69,7 @@ class Head:
             self._has_logits = True
         return check_finite(self._logits[row])
 
-    def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Candidates:
+    def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Logits:
         """Exact logits in order of id, among the `allowed`. With `needs`, at least its ids and the k best others.
 
         Ask once for each row, since screening uses up its bounds.
@@ -71,10 +77,10 @@ class Head:
         if needs and self._screen and not self._has_logits and (found := self._screened(row, *needs, allowed)):
             return found
         if allowed is None:
-            return Candidates(self._ids, self.logits(row))
-        return Candidates(self._ids[allowed], self.logits(row)[allowed])
+            return Logits(self._ids, self.logits(row))
+        return Logits(self._ids[allowed], self.logits(row)[allowed])
 
-    def _screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Candidates | None:
+    def _screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Logits | None:
         limit = self.vocabulary * (_MOST_RESCORED if self._tile == 1 else _MOST_TILES_RESCORED / self._tile)
         if 2 * k + len(touched) > limit or not np.isfinite(self._hidden[row]).all():
             return None
@@ -97,7 +103,7 @@ class Head:
         if len(others := np.concatenate([others, touched])):
             ids, logits = np.concatenate([ids, others]), np.concatenate([logits, self._exact_logits(row, others)])
         order = ids.argsort()
-        return Candidates(ids[order], check_finite(logits[order]))
+        return Logits(ids[order], check_finite(logits[order]))
 
     def _upper_bounds(self, row: int) -> tuple[np.ndarray, float]:
         """A logit is at most its bound plus the offset."""

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Mapping, Sequence
 
-from ternary.chat_template import ChatTemplate
+from ternary.chat_template.template import ChatTemplate
 from ternary.errors import TernaryError
 
 Messages = Sequence[Mapping[str, str]]

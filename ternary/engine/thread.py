@@ -13,15 +13,15 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from ternary.config import Config
+from ternary.engine.generation import Generation
+from ternary.engine.scheduler import Scheduler
 from ternary.errors import ClosedError, TernaryError
-from ternary.generation.scheduler import Scheduler
-from ternary.generation.sequence import Generation
-from ternary.head import Head
 from ternary.kernels.isa import Isa
 from ternary.kernels.pool import Pool
-from ternary.model import Model
-from ternary.weights import Weights
+from ternary.model.config import Config
+from ternary.model.graph import Model
+from ternary.model.head import Head
+from ternary.model.weights import Weights
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits

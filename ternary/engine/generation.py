@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ternary.engine.drafts import Drafter
+from ternary.engine.options import GenerationOptions
+from ternary.engine.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
+from ternary.engine.text import TextFilter
 from ternary.errors import TernaryError
-from ternary.generation.drafts import Drafter
-from ternary.generation.options import GenerationOptions
-from ternary.generation.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
-from ternary.generation.text import TextFilter
-from ternary.head import Head
 from ternary.loops import Escape, Loop, LoopDetector
-from ternary.probabilities import log_softmax
-from ternary.sampling import LogitBias, Sampler, Stage
+from ternary.model.head import Head
+from ternary.sampling import Candidates, LogitBias, Sampler, Stage
+from ternary.sampling.probabilities import log_softmax
 from ternary.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from ternary.generation.grammar import JsonConstraint
+    from ternary.engine.grammar import JsonConstraint
 
 
 class Generation:
@@ -89,7 +89,7 @@ class Generation:
         """Choose the next token from one of the head's rows."""
         logprobs = None if self._options.logprobs is None else log_softmax(head.logits(row))
         allowed = self._constraint.allowed() if self._constraint else None
-        candidates = head.candidates(row, self._sampler.needs(self.history), allowed)
+        candidates = Candidates(*head.candidates(row, self._sampler.needs(self.history), allowed))
         token = self._sampler.pick(candidates, self.history)
         if not 0 <= token < head.vocabulary:
             raise TernaryError(f"a sampling stage chose token {token}, which the model does not have")

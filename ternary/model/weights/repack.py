@@ -11,7 +11,7 @@ from ggufio import Codes, Tensor, TensorType
 from ggufio.types import round_up
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout, PackedMatrix
-from ternary.weights.image import Image
+from ternary.model.weights.image import Image
 
 _PIECE_WEIGHTS = 1 << 20
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from ggufio import GGUFFile
 from ternary.chat_template import template_repairs
-from ternary.config import read_config
+from ternary.engine.loaded import DEFAULT_CONTEXT, read_tokenizer
 from ternary.errors import TernaryError, translated_errors
 from ternary.kernels import isa
-from ternary.loaded import DEFAULT_CONTEXT, read_tokenizer
-from ternary.weights import check_weights, resident_bytes
+from ternary.model.config import read_config
+from ternary.model.weights import check_weights, resident_bytes
 
 _DIMENSIONS = {
     "layers": "block_count",

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ternary.config import Config
 from ternary.errors import TernaryError
 from ternary.kernels import memory
 from ternary.kernels.attention import Attention, AttentionShape, Run
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Product, Program
 from ternary.kernels.records import Combine
-from ternary.weights import Weights
+from ternary.model.config import Config
+from ternary.model.weights import Weights
 
 BATCH_TOKENS = 256  # in one pass
 

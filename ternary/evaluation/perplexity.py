@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ternary.engine.loaded import LoadedModel
 from ternary.errors import TernaryError
-from ternary.evaluation import check_fits, hidden_states, judge, map_logits
-from ternary.loaded import LoadedModel
-from ternary.probabilities import log_softmax
+from ternary.evaluation.scores import check_fits, hidden_states, judge, map_logits
 from ternary.sampling.checks import check_integer
+from ternary.sampling.probabilities import log_softmax
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from ggufio.types import round_up
-from ternary import cache
 from ternary.errors import TernaryError
 from ternary.kernels import memory
 from ternary.kernels.records import CACHE_LINE
+from ternary.system import disk_cache
 
 _PIECE = 1 << 20
 _TRAILER = 32 + 8
@@ -55,8 +55,8 @@ def save(image: Image, key: str) -> None:
     sums = [_checksum(data[start : start + _PIECE]) for start in range(0, len(data), _PIECE)]
     description = json.dumps({"key": key, "size": image.size, "entries": image.entries, "sums": sums}).encode()
     trailer = hashlib.sha256(description).digest() + len(description).to_bytes(8, "little")
-    cache.trim(path.parent, path.suffix, limit - image.size - len(description) - _TRAILER)
-    cache.store(path, [data.data, description, trailer])
+    disk_cache.trim(path.parent, path.suffix, limit - image.size - len(description) - _TRAILER)
+    disk_cache.store(path, [data.data, description, trailer])
 
 
 def restore(key: str, executor: Executor, threads: int) -> Image | None:
@@ -103,7 +103,7 @@ def _checksum(piece: np.ndarray) -> int:
 
 
 def _path(key: str) -> Path:
-    return cache.folder("weights") / f"{key[:32]}.weights"
+    return disk_cache.folder("weights") / f"{key[:32]}.weights"
 
 
 def _limit() -> int:

@@ -17,8 +17,8 @@ from ggufio.types import round_up
 from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
-from ternary.weights import repack
-from ternary.weights.image import Image
+from ternary.model.weights import repack
+from ternary.model.weights.image import Image
 
 STANDARD_ERRORS = 6
 _LEVELS = 16

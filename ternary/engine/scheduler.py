@@ -4,9 +4,9 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 
-from ternary.generation.sequence import Generation
-from ternary.head import Head
-from ternary.model import BATCH_TOKENS, Feed, KVCache, Model
+from ternary.engine.generation import Generation
+from ternary.model.graph import BATCH_TOKENS, Feed, KVCache, Model
+from ternary.model.head import Head
 
 MAX_SLOTS = 64
 _PROMPT_PIECE = 64  # prompt tokens in a pass while other sequences are waiting for their next token

@@ -15,18 +15,19 @@ import numpy as np
 
 import ggufio
 from ggufio import GGUFError, GGUFFile, Tensor
-from ternary import cache, kernels
-from ternary.config import EMBEDDING, HEAD, Config, scale_name
+from ternary import kernels
 from ternary.errors import ModelError, TernaryError
 from ternary.kernels import memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import DenseMatrix, Matrix
 from ternary.kernels.program import Norm
 from ternary.kernels.records import CACHE_LINE
-from ternary.weights import image as images
-from ternary.weights import repack, screen
-from ternary.weights.image import Image
-from ternary.weights.screen import Screen
+from ternary.model.config import EMBEDDING, HEAD, Config, scale_name
+from ternary.model.weights import image as images
+from ternary.model.weights import repack, screen
+from ternary.model.weights.image import Image
+from ternary.model.weights.screen import Screen
+from ternary.system import disk_cache
 
 SCREEN_FROM_BYTES = 16 << 20  # a smaller head is read faster than it is screened
 CACHE_FROM_BYTES = 32 << 20  # a smaller model is repacked in a moment
@@ -193,7 +194,7 @@ def _cache_key(file: GGUFFile, choices: object) -> str | None:
         return None
     stamps = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     described = [(tensor.name, tensor.type, tensor.shape, tensor.offset, tensor.tiles) for tensor in tensors]
-    sources = cache.source_digest(*(Path(path).parent for path in (kernels.__file__, __file__, ggufio.__file__)))
+    sources = disk_cache.source_digest(*(Path(path).parent for path in (kernels.__file__, __file__, ggufio.__file__)))
     digest = hashlib.sha256(repr((stamps, described, sources, choices)).encode())
     for tensor in tensors:
         digest.update(tensor.read(0, min(tensor.nbytes, 256)).data)

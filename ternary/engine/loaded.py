@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ggufio import GGUFFile
-from ternary.chat import Messages, fit_conversation
 from ternary.chat_template import ChatTemplate
-from ternary.config import MAX_CONTEXT, read_config
-from ternary.engine import Engine
+from ternary.chat_template.fitting import Messages, fit_conversation
+from ternary.engine.generation import Generation
+from ternary.engine.options import GenerationOptions
+from ternary.engine.thread import Engine
 from ternary.errors import TernaryError
-from ternary.generation.options import GenerationOptions
-from ternary.generation.sequence import Generation
 from ternary.kernels import isa
+from ternary.model.config import MAX_CONTEXT, read_config
+from ternary.model.weights import load_weights
 from ternary.tokenizer import Tokenizer, has_tokenizer
-from ternary.weights import load_weights
 
 if TYPE_CHECKING:
-    from ternary.generation.grammar import JsonGrammars
+    from ternary.engine.grammar import JsonGrammars
 
 DEFAULT_CONTEXT = 4096
 _SLOW_TO_LOAD_BYTES = 64 << 20
@@ -122,7 +122,7 @@ class LoadedModel:
 
     @cached_property
     def _grammars(self) -> "JsonGrammars":
-        from ternary.generation.grammar import JsonGrammars
+        from ternary.engine.grammar import JsonGrammars
 
         return JsonGrammars(self.tokenizer, self.config.vocabulary)
 

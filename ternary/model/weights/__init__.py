@@ -1,5 +1,5 @@
 """A model's weights as the kernels read them: immutable, and shared by every sequence."""
 
-from ternary.weights.loading import Weights, check_weights, load_weights, resident_bytes
+from ternary.model.weights.loading import Weights, check_weights, load_weights, resident_bytes
 
 __all__ = ["Weights", "check_weights", "load_weights", "resident_bytes"]

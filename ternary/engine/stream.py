@@ -5,10 +5,10 @@ import queue
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from ternary.engine import receive
+from ternary.engine.generation import Generation
+from ternary.engine.results import Event, Paused, Progress, Result
+from ternary.engine.thread import receive
 from ternary.errors import TernaryError
-from ternary.generation.results import Event, Paused, Progress, Result
-from ternary.generation.sequence import Generation
 
 _MOST_UNREAD = 16
 

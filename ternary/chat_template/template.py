@@ -43,7 +43,7 @@ class ChatTemplate:
             raise TernaryError(
                 "the model has no chat template: supply one as Jinja text (--chat-template), or use a plain prompt"
             )
-        from ternary.tokenizer.template_sandbox import SandboxedTemplate
+        from ternary.chat_template.sandbox import SandboxedTemplate
 
         self._template = SandboxedTemplate(source)
         if "{" not in source:

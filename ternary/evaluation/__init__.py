@@ -1,0 +1,1 @@
+"""Running given tokens through a model: scores, vectors, perplexity and speed."""

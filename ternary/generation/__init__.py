@@ -1,1 +1,0 @@
-"""The one generation loop, under the command line, the API and the server."""

@@ -1,0 +1,1 @@
+"""From a model file to hidden states and logits."""

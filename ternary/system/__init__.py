@@ -1,0 +1,1 @@
+"""The computer around the package: its CPUs, its disk cache, and the model hub."""
