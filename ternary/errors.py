@@ -12,6 +12,10 @@ class ModelError(TernaryError):
     """The model computed something unusable, whatever it was asked."""
 
 
+class ContextError(TernaryError):
+    """A prompt, a conversation or a text is longer than the context."""
+
+
 class ClosedError(TernaryError):
     def __init__(self, message: str = "the model is closed") -> None:
         super().__init__(message)

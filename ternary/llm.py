@@ -10,7 +10,6 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from ggufio import GGUFFile
 from ternary.chat_template.fitting import Messages
 from ternary.engine.generation import Generation
 from ternary.engine.loaded import LoadedModel, Text
@@ -22,6 +21,7 @@ from ternary.errors import ClosedError, TernaryError, translated_errors
 from ternary.evaluation import scores, vectors
 from ternary.evaluation.perplexity import Perplexity, measure_perplexity
 from ternary.model.config import MAX_CONTEXT
+from ternary.model.file import open_model
 from ternary.sampling.checks import check_integer
 from ternary.system import cpus
 from ternary.system.hub import resolve_model
@@ -43,7 +43,8 @@ class LLM:
         n_parallel: int = 8,
         full_head: bool = False,
         kernel_config: str | os.PathLike[str] | None = None,
-        i2s_layout: Literal["x86", "arm"] = "x86",
+        i2s_layout: Literal["x86", "arm"] | None = None,
+        ignore_keys: Sequence[str] = (),
         chat_template: str | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -53,7 +54,7 @@ class LLM:
         n_parallel = check_integer("n_parallel", n_parallel, 1, MAX_SLOTS)
         threads, path = cpus.thread_count(n_threads), resolve_model(model)
         with translated_errors(), contextlib.ExitStack() as on_failure:
-            file = on_failure.enter_context(GGUFFile(path, kernel_config=kernel_config, i2s_layout=i2s_layout))
+            file = on_failure.enter_context(open_model(path, kernel_config, i2s_layout, ignore_keys))
             loaded = LoadedModel(file, threads, n_ctx, n_parallel, full_head, chat_template)
             on_failure.pop_all()
         self.path = path.absolute()
@@ -70,6 +71,7 @@ class LLM:
             full_head=full_head,
             kernel_config=kernel_config and Path(kernel_config).absolute(),
             i2s_layout=i2s_layout,
+            ignore_keys=tuple(ignore_keys),
             chat_template=chat_template,
         )
 

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 
 from ternary.chat_template.template import ChatTemplate
-from ternary.errors import TernaryError
+from ternary.errors import ContextError
 
 Messages = Sequence[Mapping[str, str]]
 _REPLY_TOKENS = 512
@@ -33,7 +33,7 @@ def fit_conversation(
         start = turns[bisect.bisect_left(turns[:-1], True, key=lambda turn: len(starting_at(turn)) <= room)]
         ids = starting_at(start)
     if len(ids) >= context:
-        raise TernaryError(
+        raise ContextError(
             f"the system prompt and the last turn take {len(ids)} tokens, "
             f"which leaves no room in the context of {context} (-c, n_ctx)"
         )

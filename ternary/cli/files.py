@@ -12,16 +12,17 @@ if TYPE_CHECKING:
 
 
 def _open(model: str, **layout: Any) -> "GGUFFile":
-    from ggufio import GGUFFile
+    from ternary.model.file import open_model
     from ternary.system.hub import resolve_model
 
     with translated_errors():
-        return click.get_current_context().with_resource(GGUFFile(resolve_model(model, progress=True), **layout))
+        return click.get_current_context().with_resource(open_model(resolve_model(model, progress=True), **layout))
 
 
 @click.command(cls=options.Command)
 @click.argument("model")
 @options.file_layout
+@options.ignore_keys
 @options.as_json
 def inspect(model: str, as_json: bool, **layout: Any) -> None:
     """Show what a file holds, and whether it can run."""

@@ -49,14 +49,18 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the result
 file_layout = together(
     click.option("--kernel-config", metavar="FILE", help="bitnet.cpp's kernel_config.ini, for TL1 and TL2 tile sizes."),
     click.option(
-        "--i2s-layout", type=click.Choice(["x86", "arm"]), default="x86", help="Where an i2_s file was quantized. [x86]"
+        "--i2s-layout", type=click.Choice(["x86", "arm"]), help="Where an i2_s file was quantized. [detected]"
     ),
+)
+ignore_keys = click.option(
+    "--ignore-key", "ignore_keys", multiple=True, metavar="KEY", help="Read the file as if it lacked this key."
 )
 model = together(
     model_path,
     click.option("-t", "--threads", "n_threads", type=int, help="Threads. [the physical cores]"),
     click.option("--full-head", is_flag=True, help="Compute every logit, rather than screening the output head."),
     file_layout,
+    ignore_keys,
 )
 context = click.option("-c", "--ctx-size", "n_ctx", type=int, help="Context size; 0 is the model's own. [up to 4096]")
 chat_template = click.option(
@@ -110,7 +114,16 @@ def load_model(values: Values) -> "LLM":
     from ternary.llm import LLM
     from ternary.system.hub import resolve_model
 
-    names = ("n_threads", "n_ctx", "n_parallel", "full_head", "kernel_config", "i2s_layout", "chat_template")
+    names = (
+        "n_threads",
+        "n_ctx",
+        "n_parallel",
+        "full_head",
+        "kernel_config",
+        "i2s_layout",
+        "ignore_keys",
+        "chat_template",
+    )
     settings = {name: values.pop(name) for name in names if name in values}
     if template := settings.get("chat_template"):
         settings["chat_template"] = _text_or_file(template)

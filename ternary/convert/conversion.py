@@ -16,6 +16,7 @@ from ternary.convert.model import Model, Weights
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
 from ternary.errors import TernaryError
 from ternary.model.config import ARCHITECTURES, BITNET_KEY
+from ternary.model.file import open_model
 from ternary.system.hub import resolve_checkpoint
 
 
@@ -26,7 +27,7 @@ def convert(
     *,
     force: bool = False,
     kernel_config: str | os.PathLike[str] | None = None,
-    i2s_layout: str = "x86",
+    i2s_layout: str | None = None,
     progress: bool = False,
 ) -> None:
     """Write `source`, a checkpoint's folder, a GGUF file or `hf:owner/repo[/file]`, to `output` as one of `TARGETS`.
@@ -45,7 +46,7 @@ def convert(
                 inputs = list(path.iterdir())
                 model = read_checkpoint(path)
             else:
-                file = stack.enter_context(GGUFFile(path, kernel_config=kernel_config, i2s_layout=i2s_layout))
+                file = stack.enter_context(open_model(path, kernel_config, i2s_layout))
                 inputs, model = file.paths, _read_gguf(file)
             if output.exists() and any(output.samefile(p) for p in inputs if _is_input(p, path)):
                 raise TernaryError(f"{output} is a file of the model that is being converted: choose another name")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +11,7 @@ from ternary.engine.drafts import Drafter
 from ternary.engine.options import GenerationOptions
 from ternary.engine.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
 from ternary.engine.text import TextFilter
-from ternary.errors import TernaryError
+from ternary.errors import ContextError, TernaryError
 from ternary.loops import Escape, Loop, LoopDetector
 from ternary.model.head import Head
 from ternary.sampling import Candidates, LogitBias, Sampler, Stage
@@ -38,12 +38,14 @@ class Generation:
         if not prompt:
             raise TernaryError("the prompt has no tokens, not even a start-of-text token, to continue from")
         if len(prompt) > context:
-            raise TernaryError(f"the prompt has {len(prompt)} tokens, more than the context of {context} (-c, n_ctx)")
+            raise ContextError(f"the prompt has {len(prompt)} tokens, more than the context of {context} (-c, n_ctx)")
         self.prompt, self.history = prompt, list(prompt)
         self.done = False
         self.cached_tokens = self.dropped_messages = 0
         self.listener: Callable[[Event], None] = lambda event: None
         self.reports_progress = False
+        self.cache_scope: Hashable = None  # a prefix is shared only within a scope
+        self.reuses_prefix = True
         self.reader_is_behind: Callable[[], bool] = lambda: False
         self._options, self._constraint, self._load_seconds = options, constraint, load_seconds
         limit = options.max_tokens if options.max_tokens not in (None, -1) else math.inf

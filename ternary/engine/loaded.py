@@ -16,7 +16,7 @@ from ternary.chat_template.fitting import Messages, fit_conversation
 from ternary.engine.generation import Generation
 from ternary.engine.options import GenerationOptions
 from ternary.engine.thread import Engine
-from ternary.errors import TernaryError
+from ternary.errors import ContextError, TernaryError
 from ternary.kernels import isa
 from ternary.model.config import MAX_CONTEXT, read_config
 from ternary.model.weights import load_weights
@@ -100,7 +100,7 @@ class LoadedModel:
     def prompt_ids(self, text: Text, *, special: bool = False) -> list[int]:
         """As `ids`, but a text far too long for the context is refused without being tokenized."""
         if isinstance(text, str) and len(text) > self.context * _MOST_CHARACTERS_PER_TOKEN:
-            raise TernaryError(
+            raise ContextError(
                 f"the text has {len(text)} characters, too many for the context of {self.context} tokens"
             )
         return self.ids(text, special=special)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ternary.engine.thread import Engine
-from ternary.errors import TernaryError
+from ternary.errors import ContextError, TernaryError
 from ternary.model.graph import BATCH_TOKENS, Feed, KVCache
 from ternary.model.head import HEAD_ROWS
 from ternary.sampling.probabilities import log_softmax
@@ -32,7 +32,7 @@ class Score:
 
 def check_fits(engine: Engine, tokens: int) -> None:
     if tokens > engine.model.context:
-        raise TernaryError(f"{tokens} tokens are more than the context of {engine.model.context} (-c, n_ctx)")
+        raise ContextError(f"{tokens} tokens are more than the context of {engine.model.context} (-c, n_ctx)")
 
 
 def hidden_states(engine: Engine, cache: KVCache, ids: Sequence[int], first: int) -> Iterator[np.ndarray]:
