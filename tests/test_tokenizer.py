@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ggufio
-from ternary.errors import TernaryError
+from ternary.errors import ContextError, TernaryError
 from ternary.tokenizer import Tokenizer, has_tokenizer
 from ternary.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
@@ -82,6 +82,23 @@ def test_control_tokens_are_parsed_only_on_request():
     assert Tokenizer(changed(BPE, add_bos_token=False)).encode("Hi") == hi
 
 
+def test_eos_is_added_only_on_request_and_if_the_file_says_so():
+    tokenizer = Tokenizer(changed(SPM, add_eos_token=True))
+    plain = tokenizer.encode("the")
+    assert plain == Tokenizer(SPM).encode("the") == Tokenizer(SPM).encode("the", add_eos=True)
+    assert tokenizer.encode("the", add_eos=True) == [*plain, 2]
+    assert tokenizer.encode("the</s>", add_eos=True, special=True) == [*plain, 2]
+    assert Tokenizer(changed(SPM, add_eos_token=True, eos_token_id=1)).encode("", add_eos=True) == [1, 1]
+
+
+@given(text=texts, copies=st.sampled_from([1, 1, 1, 900]), special=st.booleans())
+def test_a_limit_refuses_just_what_exceeds_it(tokenizer, text, copies, special):
+    ids = tokenizer.encode(text * copies, special=special)
+    assert tokenizer.encode(text * copies, special=special, limit=len(ids)) == ids
+    with pytest.raises(ContextError, match=r"context \(-c, n_ctx\)"):
+        tokenizer.encode(text * copies, special=special, limit=len(ids) - 1)
+
+
 def test_sentencepiece_dummy_space():
     tokenizer = Tokenizer(SPM)
     (the,) = tokenizer.encode("the", add_bos=False)
@@ -145,7 +162,7 @@ def test_llama3_vocabulary_is_recognised(shared):
     ],
 )
 def test_pre_tokenizers(pre, words):
-    assert PRE_TOKENIZERS[pre].split("It'S 1234 (ok).\n") == words
+    assert list(PRE_TOKENIZERS[pre].split("It'S 1234 (ok).\n")) == words
     tokenizer = Tokenizer(changed(BPE, pre=pre, add_bos_token=None))
     assert tokenizer.adds_bos == (pre in ("llama-bpe", "falcon3"))
 

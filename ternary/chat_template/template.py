@@ -6,6 +6,7 @@ from typing import Any
 
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
+from ternary.tokenizer.limits import check_count
 
 _KEY = "tokenizer.chat_template"
 _TRAINED_2B4T_TEMPLATE = (
@@ -65,9 +66,14 @@ class ChatTemplate:
         boundaries = tokenizer.stop_ids | ({tokenizer.bos_id} if tokenizer.bos_id is not None else set())
         self._boundary_names = {_name_in(self._spell(token)) for token in boundaries} - {"", *_USUAL_ROLES}
 
-    def encode(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True) -> list[int]:
-        """The ids of a conversation, followed by the opening of the assistant's turn unless told otherwise."""
-        checked = _check_messages(messages)
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The ids of a conversation, followed by the opening of the assistant's turn unless told otherwise.
+
+        Raises ContextError as soon as they are certain to be more than `limit`; a message counts as at least one.
+        """
+        checked = _check_messages(messages, limit)
         variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
         text = self._template.render({**variables, "messages": checked})
         parts = self._tokenizer.split(text, special=True)
@@ -81,15 +87,13 @@ class ChatTemplate:
             if self._controls_in(masked_parts) != self._controls_in(parts):
                 parts = self._unmask(masked_parts, stand_ins)
 
-        ids: list[int] = []
-        for index, part in enumerate(parts):
-            if isinstance(part, int):
-                ids.append(part)
-            else:  # as in transformers, only the very start gets SentencePiece's dummy space, if it has no real one
-                ids += self._tokenizer.encode_plain(part, starts_text=index == 0 and not part.startswith(" "))
+        # As in transformers, only the very start gets SentencePiece's dummy space, if it has no real one.
+        ids = self._tokenizer.encode_parts(parts, limit, lambda index, part: index == 0 and not part.startswith(" "))
         if not ids:
             raise TernaryError("the chat template gives no text for these messages")
-        return self._tokenizer.with_bos(ids)
+        ids = self._tokenizer.with_bos(ids)
+        check_count(len(ids), limit)
+        return ids
 
     def _spell(self, token: int) -> str:
         return self._tokenizer.spelling(token).decode(errors="replace")
@@ -137,10 +141,11 @@ def _name_in(spelling: str) -> str:
     return spelling.strip().strip("<|>").lower()
 
 
-def _check_messages(messages: Any) -> list[dict[str, Any]]:
+def _check_messages(messages: Any, limit: int | None) -> list[dict[str, Any]]:
     """The messages as plain dicts, lists and strings, so that a template reaches none of the caller's objects."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise TernaryError("messages must be a non-empty list of mappings with a 'role' and a 'content'")
+    check_count(len(messages), limit)
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping):
             raise TernaryError(f"messages[{index}] must be a mapping, not {type(message).__name__}")

@@ -5,8 +5,9 @@ Libraries either take several times as long to load a 128k vocabulary, or assume
 
 from functools import cached_property
 from heapq import heapify, heappop, heappush
-from itertools import chain, pairwise
+from itertools import pairwise
 
+from ternary.tokenizer.limits import check_count, check_word
 from ternary.tokenizer.pre_tokenizers import PreTokenizer
 from ternary.tokenizer.vocabulary import TokenType, Vocabulary, damaged
 
@@ -16,6 +17,7 @@ _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
 _CHARACTERS = [chr(byte if byte in _VISIBLE else 256 + _INVISIBLE.index(byte)) for byte in range(256)]
 _SYMBOLS = [character.encode() for character in _CHARACTERS]
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(_CHARACTERS)}
+_LONG_WORD = 1 << 15  # bytes that take longer to merge than the vocabulary takes to search
 
 
 class BytePairModel:
@@ -37,18 +39,31 @@ class BytePairModel:
         """Built on first use, since a prompt of whole words needs none. Of repeated merges, the first counts."""
         return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
 
-    def encode(self, text: str) -> list[int]:
-        words = self._pre_tokenizer.split(text)
-        encoded = {word: self._encode_word(word) for word in set(words)}
-        return list(chain.from_iterable(map(encoded.__getitem__, words)))
+    def extend(self, ids: list[int], text: str, limit: int | None) -> None:
+        known: dict[str, list[int]] = {}
+        for word in self._pre_tokenizer.split(text):
+            if word not in known:
+                data = word.encode().translate(None, self._absent_bytes)
+                if len(data) > _LONG_WORD:
+                    check_count(len(ids) + self._fewest_tokens(data), limit)
+                    check_word(len(data))
+                known[word] = self._encode_word(data)
+            ids += known[word]
+            check_count(len(ids), limit)
 
     def spelling(self, token: int) -> bytes:
         text = self._vocabulary.tokens[token].decode(errors="replace")
         return b"".join([_BYTES.get(character) or character.encode() for character in text])
 
-    def _encode_word(self, word: str) -> list[int]:
+    def _fewest_tokens(self, word: bytes) -> int:
+        """No token of a word is longer than the longest that its bytes can spell."""
+        alphabet = b"".join(_SYMBOLS[byte] for byte in range(256) if byte in word)
+        possible = (token for token in self._vocabulary.tokens if not token.translate(None, alphabet))
+        return len(word) // max([1, *map(len, possible)])
+
+    def _encode_word(self, word: bytes) -> list[int]:
         ids = self._vocabulary.ids
-        symbols = [_SYMBOLS[byte] for byte in word.encode().translate(None, self._absent_bytes)]
+        symbols = [_SYMBOLS[byte] for byte in word]
         if len(symbols) > 1:
             whole = b"".join(symbols)
             symbols = [whole] if self._pre_tokenizer.whole_words and whole in ids else self._merge(symbols)

@@ -1,6 +1,9 @@
 """How each family of byte-level BPE vocabularies cuts text into words. Merges never cross a word's edge."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import regex
 
@@ -11,6 +14,8 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}")
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _FALCON = (r"[\p{P}$+<=>^~|`]+|[^\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]|[^0-9]+")
 
 
@@ -20,18 +25,23 @@ class PreTokenizer:
     whole_words: bool = False  # a word that is in the vocabulary is taken without trying merges
     adds_bos: bool = False  # when the file does not say
 
-    def split(self, text: str) -> list[str]:
-        words = [text]
+    def split(self, text: str) -> Iterable[str]:
+        """The words, found as they are asked for."""
+        words: Iterable[str] = [text]
         for pattern in self.patterns:
-            cut = regex.compile(pattern).findall
-            words = [part for word in words for part in cut(word)]
+            words = chain.from_iterable(map(partial(_cut, regex.compile(pattern)), words))
         return words
+
+
+def _cut(pattern: regex.Pattern[str], text: str) -> Iterator[str]:
+    return (match[0] for match in pattern.finditer(text))
 
 
 PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True)),
     **dict.fromkeys(("gpt-2", "olmo"), PreTokenizer((_GPT2,))),
-    "qwen2": PreTokenizer((_LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}"),)),
+    "qwen2": PreTokenizer((_QWEN2,)),
+    "qwen35": PreTokenizer((_QWEN35,)),
     "smollm": PreTokenizer((r"\p{N}|\P{N}+", _GPT2)),
     "falcon3": PreTokenizer(_FALCON, adds_bos=True),
     "falcon_e": PreTokenizer(_FALCON),

@@ -1,15 +1,19 @@
 """SentencePiece BPE: the `sentencepiece` library, on a model that is put together in memory."""
 
 import struct
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import sentencepiece
 
 from ternary.errors import TernaryError
+from ternary.tokenizer.limits import MAX_WORD_BYTES, check_count, check_word
 from ternary.tokenizer.vocabulary import TokenType, Vocabulary, damaged
 
 _BYTE_OF = {b"<0x%02X>" % byte: bytes([byte]) for byte in range(256)}
 _SPACE_MARK = "▁".encode()
+_STRETCH = 1 << 14  # characters given to the library at once: it takes far more memory than the text does
 
 
 class SentencePieceModel:
@@ -25,7 +29,8 @@ class SentencePieceModel:
         # The library gets only the pieces that plain text may turn into, so it numbers them its own way.
         normal = {vocabulary.text(token).encode(): token for token in vocabulary.of_type(TokenType.NORMAL)}
         pieces = [(text, token, TokenType.NORMAL) for text, token in normal.items() if _is_text_piece(text)]
-        byte_fallback = all(text in vocabulary.ids for text in _BYTE_OF)
+        self._texts = [text for text, _, _ in pieces]
+        self._byte_fallback = byte_fallback = all(text in vocabulary.ids for text in _BYTE_OF)
         if byte_fallback:
             pieces += [(text, vocabulary.ids[text], TokenType.BYTE) for text in _BYTE_OF]
         unknown = vocabulary.of_type(TokenType.UNKNOWN)
@@ -41,8 +46,35 @@ class SentencePieceModel:
         except (RuntimeError, ValueError) as error:
             raise TernaryError(f"the model's SentencePiece vocabulary is damaged: {str(error)[:200]!r}") from None
 
-    def encode(self, text: str) -> list[int]:
-        return [self._file_ids[piece] for piece in self._processor.encode(text, num_threads=1)]
+    def extend(self, ids: list[int], text: str, limit: int | None) -> None:
+        text, start = text.replace("▁", " "), 0
+        while start < len(text):
+            stop = self._next_cut(text, start + _STRETCH)
+            if limit is not None and stop - start > _STRETCH and self._byte_fallback:
+                check_count(len(ids) + (len(text) - start) // self._longest, limit)
+            check_word(len(text[start + _STRETCH : stop].encode()))
+            ids += [self._file_ids[piece] for piece in self._processor.encode(text[start:stop], num_threads=1)]
+            check_count(len(ids), limit)
+            start = stop
+
+    def _next_cut(self, text: str, start: int) -> int:
+        """The first place from `start` that no token can span. Unknown characters in a row are one token."""
+        for at in range(start, min(len(text), start + MAX_WORD_BYTES + 1)):
+            if (text[at - 1], text[at]) not in self._pairs and (self._byte_fallback or self._is_known(text[at])):
+                return at
+        return len(text)
+
+    def _is_known(self, character: str) -> bool:
+        return not self._processor.IsUnknown(self._processor.PieceToId(character.replace(" ", "▁")))
+
+    @cached_property
+    def _pairs(self) -> frozenset[tuple[str, str]]:
+        """The characters that are neighbours in some token."""
+        return frozenset(pair for text in self._texts for pair in pairwise(text.decode().replace("▁", " ")))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max([1, *(len(text.decode()) for text in self._texts)])
 
     def spelling(self, token: int) -> bytes:
         text = self._tokens[token]

@@ -1,10 +1,11 @@
 """What every vocabulary has in common: special tokens, BOS, stop tokens, and the repairs of known files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Protocol
 
 from ternary.errors import TernaryError
+from ternary.tokenizer.limits import check_count
 from ternary.tokenizer.vocabulary import Metadata, TokenType, Vocabulary, has_tokenizer
 
 # These end a text or a turn, and are control tokens even where a converter typed them otherwise.
@@ -24,7 +25,9 @@ class _Model(Protocol):
     adds_bos: bool
     space_prefix: bool
 
-    def encode(self, text: str) -> list[int]: ...
+    def extend(self, ids: list[int], text: str, limit: int | None) -> None:
+        """Append a text's ids, and give up once there are certain to be more than `limit` in all."""
+
     def spelling(self, token: int) -> bytes: ...
 
 
@@ -52,6 +55,7 @@ class Tokenizer:
             self.eos_id = vocabulary.ids[b"<|eot_id|>"]
             self.repairs.append("EOS is given as <|end_of_text|>, but turns end with <|eot_id|>: stopping on both")
         self.adds_bos = vocabulary.flag("add_bos_token", self._model.adds_bos) and self.bos_id is not None
+        self.adds_eos = vocabulary.flag("add_eos_token", False) and self.eos_id is not None
 
     def _load_model(self, is_2b4t: bool) -> _Model:
         """Each kind is imported only when a file needs it, since its library's import is part of the launch."""
@@ -78,19 +82,23 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)
 
-    def encode(self, text: str, *, add_bos: bool = True, special: bool = False) -> list[int]:
-        """The ids of a text. With `special`, control tokens that it spells are those tokens, not plain text."""
-        ids: list[int] = []
-        for part in self.split(text, special=special):
-            ids += [part] if isinstance(part, int) else self.encode_plain(part, starts_text=True)
-        return self.with_bos(ids) if add_bos else ids
+    def encode(
+        self, text: str, *, add_bos: bool = True, add_eos: bool = False, special: bool = False, limit: int | None = None
+    ) -> list[int]:
+        """The ids of a text, or a ContextError as soon as they are certain to be more than `limit`.
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """The ids of a text that follows another, so with no BOS and no dummy space."""
-        ids: list[int] = []
-        for part in self.split(text, special=False):
-            ids += [part] if isinstance(part, int) else self.encode_plain(part, starts_text=bool(ids))
+        BOS and EOS are added only if the model uses them, and never twice. With `special`, control tokens that the
+        text spells are those tokens, not plain text.
+        """
+        ids = self.encode_parts(self.split(text, special=special), limit, lambda index, part: True)
+        ending = [self.eos_id] if add_eos and self.adds_eos and self.eos_id is not None else []
+        ids = (self.with_bos(ids) if add_bos else ids) + ([] if ids[-1:] == ending else ending)
+        check_count(len(ids), limit)
         return ids
+
+    def encode_continuation(self, text: str, *, limit: int | None = None) -> list[int]:
+        """The ids of a text that follows another, so with no BOS and no dummy space."""
+        return self.encode_parts(self.split(text, special=False), limit, lambda index, part: index > 0)
 
     def split(self, text: str, *, special: bool) -> list[str | int]:
         """Cut a text at its user-defined tokens, and with `special` at its control tokens, which become ids."""
@@ -101,9 +109,20 @@ class Tokenizer:
                 parts = [cut for part in parts for cut in _cut_at(part, spelling, token)]
         return parts
 
-    def encode_plain(self, text: str, *, starts_text: bool) -> list[int]:
-        """The ids of a string from `split`. SentencePiece puts a dummy space before one that starts a text."""
-        return self._model.encode(" " + text if starts_text and self._model.space_prefix else text)
+    def encode_parts(
+        self, parts: Iterable[str | int], limit: int | None, starts_text: Callable[[int, str], bool]
+    ) -> list[int]:
+        """The ids of what `split` gave. SentencePiece puts a dummy space before a string that starts a text."""
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            if isinstance(part, int):
+                ids.append(part)
+                check_count(len(ids), limit)
+            else:
+                self._model.extend(
+                    ids, " " + part if self._model.space_prefix and starts_text(index, part) else part, limit
+                )
+        return ids
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """The ids with BOS in front, if the model uses one and it is not there yet."""
