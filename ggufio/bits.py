@@ -42,6 +42,11 @@ def fraction_trits(packed: np.ndarray, count: int) -> np.ndarray:
     return trits
 
 
+def trit_runs(block: int) -> list[tuple[int, int]]:
+    """(bytes, digits in each) of the runs of a TQ1_0 or PTQ1_0 block. A run's first digits come before its second."""
+    return [(block // 8, 5), (block // 16, 5), (block // 64, 4)]
+
+
 def field_floats(blocks: np.ndarray, start: int, dtype: str = "<f2") -> np.ndarray:
     """float32 [n, 1]: the number that each of n blocks holds at byte `start`."""
     return blocks[:, start : start + np.dtype(dtype).itemsize].view(dtype).astype(np.float32)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ggufio.bits import field_floats, fraction_trits, unpack, unpack_adjacent
+from ggufio.bits import field_floats, fraction_trits, trit_runs, unpack, unpack_adjacent
 from ggufio.types import Codes
 
 _IQ4_NL_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
@@ -27,15 +27,16 @@ def _tq2_0(blocks: np.ndarray) -> Codes:
     return Codes(unpack(blocks[:, :64], 2, 32), field_floats(blocks, 64))
 
 
-def _tq1_0(blocks: np.ndarray) -> Codes:
+def _tq1_0(blocks: np.ndarray, weights: int = 256) -> Codes:
     trits = fraction_trits(blocks, 5)
-    codes = np.empty((len(blocks), 256), np.uint8)
-    column = 0
-    for start, run, digits in [(0, 32, 5), (32, 16, 5), (48, 4, 4)]:
+    codes = np.empty((len(blocks), weights), np.uint8)
+    start = column = 0
+    for run, digits in trit_runs(weights):
         for digit in trits[:digits]:
             codes[:, column : column + run].view(f"V{run}")[...] = digit[:, start : start + run].view(f"V{run}")
             column += run
-    return Codes(codes, field_floats(blocks, 52))
+        start += run
+    return Codes(codes, field_floats(blocks, start))
 
 
 def _q4_0(blocks: np.ndarray) -> Codes:
@@ -124,7 +125,9 @@ DECODERS: dict[str, Callable[[np.ndarray], Codes]] = {
     "Q1_0": _q1_0,
     "Q2_0": _q2_0,
     "Q2_0_G128": _q2_0,
+    "PQ2_0": _q2_0,
     "TQ1_0": _tq1_0,
+    "PTQ1_0": lambda blocks: _tq1_0(blocks, 128),
     "TQ2_0": _tq2_0,
     "Q4_0": _q4_0,
     "Q4_1": _q4_1,

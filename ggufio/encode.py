@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ggufio.bits import trit_runs
 from ggufio.errors import GGUFError
 from ggufio.tensor import I2S_RUNS
 from ggufio.tiled import tl2_orders
@@ -78,10 +79,11 @@ def _halves(codes: Codes, kind: TensorType) -> np.ndarray:
 
 
 def _tq1_0(codes: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
-    parts = []
-    for start, stop, run in [(0, 160, 32), (160, 240, 16), (240, 256, 4)]:
-        digits = codes[:, start:stop].reshape(len(codes), -1, run)
-        number = sum(digits[:, place] * 3 ** (4 - place) for place in range(digits.shape[1]))
+    parts, start = [], 0
+    for run, count in trit_runs(codes.shape[1]):
+        digits = codes[:, start : start + count * run].reshape(-1, count, run)
+        start += count * run
+        number = sum(digits[:, place] * 3 ** (4 - place) for place in range(count))
         parts.append(((np.asarray(number, np.uint16) * 256 + 242) // 243).astype(np.uint8))  # rounded up to 256ths
     return [*parts, scales]
 
@@ -93,10 +95,12 @@ def _q2_0(codes: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
 # From [blocks, weights] and [blocks, 2] to the fields of the blocks, in order.
 _BLOCK_ENCODERS: dict[str, Callable[[np.ndarray, np.ndarray], list[np.ndarray]]] = {
     "TQ1_0": _tq1_0,
+    "PTQ1_0": _tq1_0,
     "TQ2_0": lambda codes, scales: [_pack(codes, 2, 32).reshape(-1, 64), scales],
     "Q1_0": lambda codes, scales: [scales, np.packbits(codes, axis=1, bitorder="little")],
     "Q2_0": _q2_0,
     "Q2_0_G128": _q2_0,
+    "PQ2_0": _q2_0,
     "Q4_0": lambda codes, scales: [scales, _pack(codes, 4, 16).reshape(-1, 16)],
     "Q8_0": lambda codes, scales: [scales, codes ^ 128],
 }

@@ -19,6 +19,7 @@ MAX_ENTRIES = 20_000  # of keys, of tensors, and of arrays
 MAX_NESTING = 8
 MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
+_READ_AHEAD = 1 << 16
 
 
 class ValueType(IntEnum):
@@ -85,7 +86,7 @@ def read_header(source: Source) -> Header:
 
 
 def _check_magic(source: Source) -> None:
-    start = source.map[:256]
+    start = source.read(0, min(256, source.size)).tobytes()
     if start.startswith(b"GGUF"):
         return
     if b"GGUF".startswith(start):
@@ -111,6 +112,7 @@ class _Cursor:
         self.limit = min(source.size, MAX_HEADER_BYTES)
         self.strings_left = MAX_STRINGS
         self.arrays_left = MAX_ENTRIES
+        self.buffer = bytearray()  # the start of the file
 
     def error(self, cause: str) -> GGUFError:
         return GGUFError(f"{self.source.path}: {cause}")
@@ -120,11 +122,17 @@ class _Cursor:
             return self.error(f"corrupt: a length in {self.place} passes the header's limit of {self.limit >> 20} MiB")
         return self.error(f"truncated or corrupt: {self.place} runs past the end of the file")
 
+    def peek(self, start: int, size: int) -> bytearray:
+        if start + size > len(self.buffer):
+            end = min(start + size + _READ_AHEAD, self.limit)
+            self.buffer += self.source.read(len(self.buffer), end - len(self.buffer)).data
+        return self.buffer[start : start + size]
+
     def take(self, size: int) -> bytes:
         if size > self.limit - self.position:
             raise self.overrun()
         self.position += size
-        return self.source.map[self.position - size : self.position]
+        return bytes(self.peek(self.position - size, size))
 
     def number(self, code: str) -> Any:
         return struct.unpack(code, self.take(struct.calcsize(code)))[0]
@@ -165,7 +173,7 @@ class _Cursor:
     def strings(self) -> StringArray:
         count = self.count("strings", self.strings_left)
         self.strings_left -= count
-        bounds = find_bounds(self.source.map, self.position, count, self.limit)
+        bounds = find_bounds(self.peek, self.position, count, self.limit)
         if bounds is None:
             raise self.overrun()
         bounds -= self.position

@@ -1,9 +1,11 @@
-"""One open file, read through a memory map or by position."""
+"""One open file, read by position. Touching a map of a file that has shrunk kills the process, so only `view` maps."""
 
 import contextlib
+import io
 import mmap
 import os
 import stat
+import threading
 import weakref
 from pathlib import Path
 
@@ -11,8 +13,9 @@ import numpy as np
 
 from ggufio.errors import GGUFError
 
-# Linux and macOS read less than 2 GiB in one call.
+# macOS and Windows refuse to read 2 GiB in one call.
 _LARGEST_READ = 1 << 30
+_LARGEST_COPY = 1 << 20
 
 
 class Source:
@@ -27,32 +30,64 @@ class Source:
                 raise GGUFError(f"{path} is not a regular file")
             if status.st_size == 0:
                 raise GGUFError(f"{path} is empty")
-            self.fileno = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-            self._close_descriptor = weakref.finalize(self, os.close, self.fileno)
+            self._file = io.FileIO(path)
+            weakref.finalize(self, self._file.close)
+            self.fileno = self._file.fileno()
             self._stamp = self._current_stamp()
-            self.map = mmap.mmap(self.fileno, 0, access=mmap.ACCESS_READ)
         except FileNotFoundError:
             raise GGUFError(f"{path}: no such file") from None
         except (OSError, ValueError) as error:
             raise GGUFError(f"cannot open {path}: {getattr(error, 'strerror', None) or error}") from None
-        self.size = len(self.map)
+        self.size = self._stamp[0]
+        self._map: weakref.ref[mmap.mmap] | None = None  # it lasts only as long as its views
+        # Only Windows reads through the file's position. Elsewhere a fork could copy a lock while it is held.
+        self._position_lock = contextlib.nullcontext() if hasattr(os, "pread") else threading.Lock()
 
     def view(self, offset: int, size: int) -> np.ndarray:
         self._check_open()
-        return np.frombuffer(self.map, np.uint8, size, offset)
+        if self._current_stamp()[0] < self.size:
+            raise self._truncated()
+        mapping = self._map() if self._map else None
+        if mapping is None:
+            try:
+                with self._position_lock:  # on Windows, mapping moves the position
+                    mapping = mmap.mmap(self.fileno, self.size, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise GGUFError(f"cannot map {self.path}: {error.strerror}") from None
+            self._map = weakref.ref(mapping)
+        return np.frombuffer(mapping, np.uint8, size, offset)
 
     def read(self, offset: int, size: int) -> np.ndarray:
-        """Read-only bytes. Unlike a view, they leave none of the file's pages in this process's resident memory."""
-        if size > _LARGEST_READ or not hasattr(os, "pread"):
-            return self.view(offset, size)
+        """Unlike a view, a copy leaves none of the file's pages in this process's resident memory."""
+        out = np.empty(size, np.uint8)
+        self.read_into(out.data, offset)
+        return out
+
+    def read_into(self, out: memoryview, offset: int) -> None:
         self._check_open()
-        try:
-            data = os.pread(self.fileno, size, offset)
-        except OSError as error:
-            raise GGUFError(f"cannot read {self.path}: {error.strerror}") from None
-        if len(data) != size:
-            raise GGUFError(f"{self.path} was truncated while it was open")
-        return np.frombuffer(data, np.uint8)
+        done = 0
+        while done < len(out):
+            try:
+                count = self._read_some(out[done : done + _LARGEST_READ], offset + done)
+            except OSError as error:
+                raise GGUFError(f"cannot read {self.path}: {error.strerror}") from None
+            if not count:
+                raise self._truncated()
+            done += count
+
+    def _read_some(self, out: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.fileno, [out], offset)
+        if hasattr(os, "pread"):  # Pythons built for macOS 10, where a forked child would share our position
+            data = os.pread(self.fileno, min(len(out), _LARGEST_COPY), offset)
+            out[: len(data)] = data
+            return len(data)
+        with self._position_lock:
+            self._file.seek(offset)
+            return self._file.readinto(out)
+
+    def _truncated(self) -> GGUFError:
+        return GGUFError(f"{self.path} was truncated while it was open")
 
     def check_unchanged(self) -> None:
         self._check_open()
@@ -64,10 +99,8 @@ class Source:
         return status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
-        self._close_descriptor()
-        with contextlib.suppress(BufferError):  # views that are still in use keep the map until they go
-            self.map.close()
+        self._file.close()
 
     def _check_open(self) -> None:
-        if not self._close_descriptor.alive:
+        if self._file.closed:
             raise GGUFError(f"{self.path} is closed")

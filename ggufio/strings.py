@@ -1,8 +1,6 @@
 """Arrays of length-prefixed strings, located without a Python step for each string."""
 
-import mmap
-import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import overload
 
 import numpy as np
@@ -11,7 +9,6 @@ _PREFIX = 8
 _WINDOW = 1 << 17
 # Strings to step over one by one after a window ends early. This bounds the cost of arrays that defeat the windows.
 _SLOW_STEPS = 1024
-_read_length = struct.Struct("<Q").unpack_from
 
 
 class StringArray(Sequence[str]):
@@ -46,14 +43,14 @@ class StringArray(Sequence[str]):
         return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def find_bounds(buffer: mmap.mmap, start: int, count: int, limit: int) -> np.ndarray | None:
+def find_bounds(peek: Callable[[int, int], bytearray], start: int, count: int, limit: int) -> np.ndarray | None:
     """The offsets of `count` strings and of their end, or None if they run past `limit`."""
     bounds = np.empty(count + 1, np.int64)
     bounds[0] = position = start
     found = 0
     while found < count:
         size = min(_WINDOW, limit - position, 64 * (count - found))
-        ends = _chain_of_short_strings(np.frombuffer(buffer[position : position + size], np.uint8))[: count - found]
+        ends = _chain_of_short_strings(np.frombuffer(peek(position, size), np.uint8))[: count - found]
         bounds[found + 1 : found + 1 + len(ends)] = ends + position
         found += len(ends)
         position = int(bounds[found])
@@ -62,7 +59,7 @@ def find_bounds(buffer: mmap.mmap, start: int, count: int, limit: int) -> np.nda
             for _ in range(min(_SLOW_STEPS, count - found)):
                 if position + _PREFIX > limit:
                     return None
-                position += _PREFIX + _read_length(buffer, position)[0]
+                position += _PREFIX + int.from_bytes(peek(position, _PREFIX), "little")
                 steps.append(position)
             if position > limit:
                 return None

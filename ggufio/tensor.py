@@ -63,7 +63,18 @@ class Tensor:
 
     def read(self, offset: int, size: int) -> np.ndarray:
         """Some of the stored bytes, without mapping their pages into this process."""
-        return self._source.read(self.offset + offset, size)
+        return self._source.read(self._locate(offset, size), size)
+
+    def read_into(self, out: np.ndarray, offset: int = 0) -> None:
+        """Fill a contiguous uint8 array with the stored bytes from `offset` on, without a second copy."""
+        if out.dtype != np.uint8 or not out.flags.c_contiguous or not out.flags.writeable:
+            raise GGUFError("read_into needs a writable, contiguous uint8 array")
+        self._source.read_into(out.reshape(-1).data, self._locate(offset, out.size))
+
+    def _locate(self, offset: int, size: int) -> int:
+        if not 0 <= offset <= offset + size <= self.nbytes:
+            raise GGUFError(f"tensor {self.name} has {self.nbytes:,} bytes, so no bytes {offset} to {offset + size}")
+        return self.offset + offset
 
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows `start` to `stop` as float32 [rows, K]. A vector is one row, and comes back as a vector."""

@@ -72,6 +72,8 @@ _SUPPORTED = [
     TensorType("Q2_0_G128", 42, 128, 34, levels=4, zero=1, group=128),
     TensorType("IQ1_BN", 134, 64, 13, levels=3, zero=1, row_scale_bytes=2),
     TensorType("IQ2_BN", 135, 64, 16, levels=3, zero=1, row_scale_bytes=4),
+    TensorType("PQ2_0", 142, 128, 34, levels=4, zero=1, group=128),
+    TensorType("PTQ1_0", 143, 128, 28, levels=3, zero=1, group=128),
     TensorType("IQ2_BN_R4", 335, 64, 16, levels=3, zero=1, row_scale_bytes=4),
 ]
 TYPES = {kind.name: kind for kind in _SUPPORTED}
@@ -98,8 +100,6 @@ _UNSUPPORTED = [
         ("MXFP4", 39, 32, 17),
         ("NVFP4", 40, 64, 0),
         ("STQ1_0", 42, 256, 42),
-        ("PQ2_0", 142, 1, 0),
-        ("PTQ1_0", 143, 1, 0),
     ]
 ]
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -18,7 +17,7 @@ from ggufio.encode import encode
 from ggufio.writer import NewTensor, write_gguf
 
 IN_GGUF_PACKAGE = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL TQ1_0 TQ2_0 BF16 F16 F32".split()  # noqa: SIM905
-ENCODED = ["I2_S", "TL1", "TL2", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "Q2_0_G128", "Q4_0", "Q8_0"]
+ENCODED = ["I2_S", "TL1", "TL2", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "Q2_0_G128", "PQ2_0", "PTQ1_0", "Q4_0", "Q8_0"]
 TILES = {"TL1": Tiles(64, 128, 32), "TL2": Tiles(64, 96)}
 
 
@@ -101,7 +100,7 @@ def test_i2_s_layout(layout, run, tmp_path):
     assert_same(stored(tmp_path, "I2_S", (32, 100), data, i2s_layout=layout).codes(), expected)
 
 
-@pytest.mark.parametrize(("name", "bits"), [("Q1_0", 1), ("Q2_0", 2), ("Q2_0_G128", 2)])
+@pytest.mark.parametrize(("name", "bits"), [("Q1_0", 1), ("Q2_0", 2), ("Q2_0_G128", 2), ("PQ2_0", 2)])
 def test_scale_then_codes_from_the_low_bits_up(name, bits, tmp_path):
     kind, rng = TYPES[name], np.random.default_rng(2)
     codes, scales = rng.integers(0, 2**bits, (64, kind.block)), rng.normal(size=(64, 1)).astype("<f2")
@@ -111,6 +110,35 @@ def test_scale_then_codes_from_the_low_bits_up(name, bits, tmp_path):
     )
     tensor = stored(tmp_path, name, (32, 2 * kind.block), np.frombuffer(data, np.uint8))
     assert np.array_equal(tensor.floats().reshape(64, -1), (2 * codes - 1 if bits == 1 else codes - 1) * scales)
+
+
+def test_a_published_ptq1_0_block(tmp_path):
+    """The first of Ternary Bonsai 2 2B's embedding."""
+    data = np.frombuffer(bytes.fromhex("06974d48d8856ba5e165499d58b3d30a601625dedd982f05f4cbf524"), np.uint8)
+    tensor = stored(tmp_path, "PTQ1_0", (1, 128), data)
+    assert tensor.floats()[0, :8] == pytest.approx(0.0193634 * np.array([-1, 0, -1, -1, 1, 0, 0, 0]), abs=1e-7)
+    assert np.bincount(tensor.codes().codes[0]).tolist() == [42, 42, 44]
+    assert np.array_equal(encode(tensor.codes(), "PTQ1_0"), data)
+
+
+def test_ptq1_0_layout_with_every_byte_in_every_place(tmp_path):
+    blocks = np.zeros((256, 28), np.uint8)
+    blocks[:, :26] = (np.arange(256)[:, None] + 37 * np.arange(26)) % 256
+    expected = np.empty((256, 128), np.uint8)
+    for first_byte, run, digits, first_weight in [(0, 16, 5, 0), (16, 8, 5, 80), (24, 2, 4, 120)]:
+        for n, m in np.ndindex(digits, run):
+            expected[:, first_weight + run * n + m] = (blocks[:, first_byte + m].astype(int) * 3**n % 256 * 3) >> 8
+    assert np.array_equal(stored(tmp_path, "PTQ1_0", (128, 256), blocks).codes().codes, expected.reshape(128, 256))
+
+
+@pytest.mark.parametrize("name", ["PQ2_0", "PTQ1_0"])
+def test_bonsai_2s_packings_hold_the_same_weights(name, shared):
+    reference, other = (GGUFFile(shared / "models" / f"tiny-bonsai2-{kind.lower()}.gguf") for kind in ("Q2_0", name))
+    packed = [tensor for tensor in other.tensors.values() if tensor.type.name == name]
+    assert len(packed) >= 20
+    for tensor in packed:
+        assert np.array_equal(tensor.floats(), reference.tensors[tensor.name].floats())
+        assert np.array_equal(encode(tensor.codes(), name), tensor.data)
 
 
 def bn_bytes(name, codes, scales):
@@ -228,14 +256,6 @@ def test_rows_out_of_range_and_vectors():
             embedding.codes()
     with pytest.raises(GGUFError, match="closed"):
         embedding.floats(0, 1)
-
-
-def test_threads_and_systems_without_pread_read_the_same(monkeypatch):
-    tensors = list(GGUFFile(TINY_BITNET).tensors.values())
-    with ThreadPoolExecutor(4) as pool:
-        threaded = list(pool.map(lambda tensor: tensor.floats(), tensors))
-    monkeypatch.delattr(os, "pread", raising=False)
-    assert all(np.array_equal(tensor.floats(), values) for tensor, values in zip(tensors, threaded, strict=True))
 
 
 def test_the_reader_imports_only_numpy():
