@@ -13,7 +13,6 @@ import numpy as np
 from ternary.chat_template.fitting import Messages
 from ternary.engine.generation import Generation
 from ternary.engine.loaded import LoadedModel, Text
-from ternary.engine.options import GenerationOptions
 from ternary.engine.results import Result
 from ternary.engine.scheduler import MAX_SLOTS
 from ternary.engine.stream import Stream
@@ -31,7 +30,7 @@ class LLM:
     """A GGUF model, ready to run. Any thread may call it; `close` frees its threads and memory.
 
     `model` is a path or `hf:owner/repo[/file]`. `n_threads` defaults to the physical cores. `n_ctx` defaults to the
-    model's own context up to 4096, and 0 means all of it. `n_parallel` sequences are generated in one pass.
+    model's own context up to 32,768, and 0 means all of it. `n_parallel` sequences are generated in one pass.
     """
 
     def __init__(
@@ -108,7 +107,7 @@ class LLM:
     def generate(self, prompt: Any, *, special: bool = True, **options: Any) -> Result | list[Result]:
         """Continue a prompt (text or token ids), or each of a list of prompts. See `GenerationOptions`."""
         several = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], int | np.integer))
-        settings = GenerationOptions.from_keywords(options)
+        settings = self.loaded.options(options)
         prompts = [self.loaded.prompt_ids(one, special=special) for one in (prompt if several else [prompt])]
         with self._running([self.loaded.generation(ids, settings) for ids in prompts]) as streams:
             results = [stream.wait() for stream in streams]
@@ -117,15 +116,19 @@ class LLM:
     def stream(self, prompt: Text, *, special: bool = True, **options: Any) -> Stream:
         """As `generate`, but gives the text piece by piece."""
         ids = self.loaded.prompt_ids(prompt, special=special)
-        return self._stream(self.loaded.generation(ids, GenerationOptions.from_keywords(options)))
+        return self._stream(self.loaded.generation(ids, self.loaded.options(options)))
 
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[False] = ..., **options: Any) -> Result: ...
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = ..., truncate: bool = ..., **options: Any
+    ) -> Result: ...
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
-    def chat(self, messages: Messages, *, stream: bool = False, **options: Any) -> Result | Stream:
-        """The reply to a list of {"role": ..., "content": ...}. The oldest turns go if the context is too small."""
-        generation = self.loaded.chat_generation(messages, GenerationOptions.from_keywords(options))
+    def chat(self, messages: Messages, *, stream: Literal[True], truncate: bool = ..., **options: Any) -> Stream: ...
+    def chat(
+        self, messages: Messages, *, stream: bool = False, truncate: bool = False, **options: Any
+    ) -> Result | Stream:
+        """The reply to a list of {"role": ..., "content": ...}. With `truncate`, old turns go to make room."""
+        generation = self.loaded.chat_generation(messages, self.loaded.options(options), truncate)
         if stream:
             return self._stream(generation)
         with self._running([generation]) as (reply,):
@@ -170,7 +173,7 @@ class LLM:
     ) -> np.ndarray:
         """float32 (len(texts), width) from the final hidden states; one string gives one vector."""
         ids = [
-            self.loaded.prompt_ids(text)
+            self.loaded.embedding_ids(text)
             for text in (texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts])
         ]
         found = vectors.embed(self.loaded.engine(), ids, pooling, normalize)

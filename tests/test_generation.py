@@ -48,7 +48,7 @@ def test_endings(demo):
         assert (full.finish_reason, len(full.prompt_tokens + full.tokens)) == ("context", 32)
         assert small.generate([5] * 32).finish_reason == "context"
         for prompt in ([5] * 33, "word " * 10**6):
-            with pytest.raises(TernaryError, match="context of 32"):
+            with pytest.raises(TernaryError, match="context of 32|32 tokens that fit in the context"):
                 small.generate(prompt)
 
 

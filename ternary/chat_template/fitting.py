@@ -1,40 +1,92 @@
 """Fitting a conversation into the context."""
 
 import bisect
+import itertools
 from collections.abc import Mapping, Sequence
 
 from ternary.chat_template.template import ChatTemplate
-from ternary.errors import ContextError
+from ternary.errors import ContextError, TernaryError
+from ternary.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, str]]
+MAX_MESSAGES = 100_000
+MAX_CHARACTERS = 1 << 23
 _REPLY_TOKENS = 512
 
 
+def whole_conversation(template: ChatTemplate, messages: Messages, context: int) -> list[int]:
+    if ids := _encode_within(template, messages, context - 1):
+        return ids
+    raise ContextError(
+        f"the conversation leaves no room for a reply in the context of {context} tokens: "
+        "shorten it, or raise the context (-c, n_ctx)"
+    )
+
+
 def fit_conversation(
-    template: ChatTemplate, messages: Messages, context: int, max_tokens: int | None
+    template: ChatTemplate, tokenizer: Tokenizer, messages: Messages, context: int, max_tokens: int | None
 ) -> tuple[list[int], int]:
     """The prompt, and how many of the oldest messages were left out to keep room for a reply.
 
     Turns go whole, starting from a user message. The opening system messages and the last turn always stay.
     """
     reply = max_tokens if max_tokens is not None and max_tokens >= 0 else _REPLY_TOKENS
-    room = context - min(reply, context // 4)
-    ids = template.encode(messages)
-    if len(ids) <= room:
+    room = context - max(1, min(reply, context // 4))
+    if ids := _encode_within(template, messages, room):
         return ids, 0
+    _check_size(messages)
     opening = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    starts = _starts(template, tokenizer, messages, opening, context)
+
+    def starting_at(start: int, most: int) -> list[int] | None:
+        return _encode_within(template, [*messages[:opening], *messages[start:]], most)
+
+    start = starts[bisect.bisect_left(starts[:-1], True, key=lambda start: bool(starting_at(start, room)))]
+    if ids := starting_at(start, context - 1):
+        return ids, start - opening
+    raise ContextError(
+        f"the system prompt and the last turn leave no room for a reply in the context of {context} tokens (-c, n_ctx)"
+    )
+
+
+def _encode_within(template: ChatTemplate, messages: Messages, most: int) -> list[int] | None:
+    try:
+        return template.encode(messages, limit=most)
+    except ContextError:
+        return None
+
+
+def _check_size(messages: Messages) -> None:
+    """The template stops reading where the context is full, but dropping looks at every message."""
+    if len(messages) > MAX_MESSAGES:
+        raise ContextError(f"the conversation has {len(messages)} messages, more than the limit of {MAX_MESSAGES}")
+    for index, message in enumerate(messages):
+        if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+            raise TernaryError(f"messages[{index}] needs strings as its 'role' and its 'content'")
+    if (size := sum(len(message["content"]) for message in messages)) > MAX_CHARACTERS:
+        raise ContextError(f"the conversation has {size} characters, more than the limit of {MAX_CHARACTERS}")
+
+
+def _starts(template: ChatTemplate, tokenizer: Tokenizer, messages: Messages, opening: int, context: int) -> list[int]:
+    """Where what is kept may start: marks about half the room apart, then each turn after the last of them.
+
+    A mark depends only on the messages before it. So a conversation that grows keeps its start for many turns, and
+    with it the cached prefix, though nothing is remembered between calls.
+    """
+    exchange = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    markup = max(1, (len(template.encode(exchange)) - len(template.encode(exchange[:1]))) // 2 - 1)
+
+    def size(message: Mapping[str, str]) -> int:
+        try:
+            return markup + len(tokenizer.encode(message["content"], add_bos=False, limit=context))
+        except ContextError:
+            return context
+
+    before = [0, *itertools.accumulate(map(size, messages))]
+    spacing = (context * 3 // 4 - before[opening]) // 2
     turns = [index for index in range(opening + 1, len(messages)) if messages[index]["role"] == "user"]
-
-    def starting_at(turn: int) -> list[int]:
-        return template.encode([*messages[:opening], *messages[turn:]])
-
-    start = opening
-    if turns:
-        start = turns[bisect.bisect_left(turns[:-1], True, key=lambda turn: len(starting_at(turn)) <= room)]
-        ids = starting_at(start)
-    if len(ids) >= context:
-        raise ContextError(
-            f"the system prompt and the last turn take {len(ids)} tokens, "
-            f"which leaves no room in the context of {context} (-c, n_ctx)"
-        )
-    return ids, start - opening
+    marks = [opening]
+    for turn in turns:
+        if before[turn] - before[marks[-1]] >= spacing:
+            marks.append(turn)
+    return marks + [turn for turn in turns if turn > marks[-1]]

@@ -66,7 +66,7 @@ def _take_turn(
     question, pieces = {"role": "user", "content": line}, []
     if "seed" in settings:  # the same random numbers in every turn would make replies repeat
         settings = settings | {"seed": settings["seed"] + len(turns) // 2}
-    with llm.chat([*opening, *turns, question], stream=True, **settings) as stream:
+    with llm.chat([*opening, *turns, question], stream=True, truncate=True, **settings) as stream:
         if stream.dropped_messages:
             del turns[: stream.dropped_messages]
             terminal.note(f"the context is full, so the oldest {stream.dropped_messages} messages were dropped")

@@ -62,7 +62,7 @@ model = together(
     file_layout,
     ignore_keys,
 )
-context = click.option("-c", "--ctx-size", "n_ctx", type=int, help="Context size; 0 is the model's own. [up to 4096]")
+context = click.option("-c", "--ctx-size", "n_ctx", type=int, help="Context size; 0 is the model's own. [up to 32768]")
 chat_template = click.option(
     "--chat-template",
     "--chat-template-file",

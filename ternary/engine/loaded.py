@@ -4,30 +4,30 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ggufio import GGUFFile
 from ternary.chat_template import ChatTemplate
-from ternary.chat_template.fitting import Messages, fit_conversation
+from ternary.chat_template.fitting import Messages, fit_conversation, whole_conversation
 from ternary.engine.generation import Generation
 from ternary.engine.options import GenerationOptions
 from ternary.engine.thread import Engine
-from ternary.errors import ContextError, TernaryError
+from ternary.errors import TernaryError
 from ternary.kernels import isa
 from ternary.model.config import MAX_CONTEXT, read_config
 from ternary.model.weights import load_weights
+from ternary.sampling.file_defaults import file_defaults
 from ternary.tokenizer import Tokenizer, has_tokenizer
 
 if TYPE_CHECKING:
     from ternary.engine.grammar import JsonGrammars
 
-DEFAULT_CONTEXT = 4096
+DEFAULT_CONTEXT = 32768
 _SLOW_TO_LOAD_BYTES = 64 << 20
-_MOST_CHARACTERS_PER_TOKEN = 256
 Text = str | Sequence[int] | np.ndarray
 
 log = logging.getLogger(__name__)
@@ -98,20 +98,34 @@ class LoadedModel:
         return list(map(int, ids))
 
     def prompt_ids(self, text: Text, *, special: bool = False) -> list[int]:
-        """As `ids`, but a text far too long for the context is refused without being tokenized."""
-        if isinstance(text, str) and len(text) > self.context * _MOST_CHARACTERS_PER_TOKEN:
-            raise ContextError(
-                f"the text has {len(text)} characters, too many for the context of {self.context} tokens"
-            )
-        return self.ids(text, special=special)
+        """As `ids`, but what is longer than the context is refused before all of it has been read."""
+        if isinstance(text, str):
+            return self.tokenizer.encode(text, special=special, limit=self.context)
+        return self.ids(text)
+
+    def embedding_ids(self, text: Text) -> list[int]:
+        """A text gets EOS if the file asks for it. Given ids stay as they are."""
+        if isinstance(text, str):
+            return self.tokenizer.encode(text, add_eos=True, limit=self.context)
+        return self.prompt_ids(text)
+
+    def options(self, keywords: Mapping[str, Any]) -> GenerationOptions:
+        """The caller's options, over the file's sampling defaults."""
+        return GenerationOptions.from_keywords(file_defaults(self.file.metadata, keywords) | dict(keywords))
 
     def generation(self, prompt: list[int], options: GenerationOptions) -> Generation:
         constraint = None if options.json_schema is None else self._grammars.constraint(options.json_schema)
         vocabulary = self.config.vocabulary
         return Generation(prompt, options, self._tokenizer, constraint, vocabulary, self.context, self.load_seconds)
 
-    def chat_generation(self, messages: Messages, options: GenerationOptions) -> Generation:
-        ids, dropped = fit_conversation(self.chat_template, messages, self.context, options.max_tokens)
+    def chat_generation(self, messages: Messages, options: GenerationOptions, truncate: bool = False) -> Generation:
+        """Without `truncate`, a conversation that leaves no room for a reply raises ContextError."""
+        if truncate:
+            ids, dropped = fit_conversation(
+                self.chat_template, self.tokenizer, messages, self.context, options.max_tokens
+            )
+        else:
+            ids, dropped = whole_conversation(self.chat_template, messages, self.context), 0
         generation = self.generation(ids, options)
         generation.dropped_messages = dropped
         return generation

@@ -60,6 +60,11 @@ class Engine:
         self._thread.start()
         _engines.add(self)
 
+    @property
+    def healthy(self) -> bool:
+        """Whether work that is handed in will be done. Any thread may ask."""
+        return not self._closed and self._thread.is_alive()
+
     def call(self, function: Callable[[], T]) -> T:
         # Not a Future: an interrupt can leave its lock held, but a SimpleQueue has no such moment.
         outcome: queue.SimpleQueue[list[T] | BaseException] = queue.SimpleQueue()
