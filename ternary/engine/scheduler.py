@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 
 from ternary.engine.generation import Generation
 from ternary.model.graph import BATCH_TOKENS, Feed, KVCache, Model
@@ -15,32 +16,40 @@ _CHEAP_ROWS = 8  # guesses fill a pass up to this many tokens; past it, a token 
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class _Request:
+    """Generations that were added together. Slots and prompt tokens are shared between requests."""
+
+    waiting: deque[Generation]
+    running: dict[Generation, KVCache] = field(default_factory=dict)
+
+
 class Scheduler:
     def __init__(self, model: Model, head: Head, slots: int) -> None:
         self._model, self._head, self._slots = model, head, slots
-        self._waiting: deque[Generation] = deque()
-        self._running: dict[Generation, KVCache] = {}
+        self._requests: list[_Request] = []  # of two with equally many slots, the earlier gets the next
         self._idle: list[KVCache] = []  # least recently used first
+        self._scopes: dict[KVCache, Hashable] = {}  # for every cache, who may use its tokens
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._requests)
 
     def add(self, generations: Iterable[Generation]) -> None:
-        self._waiting.extend(generations)
+        self._requests.append(_Request(deque(generations)))
 
     def abort(self, error: BaseException) -> None:
-        for generation in (*self._waiting, *self._running):
-            generation.fail(error)
-        self._waiting.clear()
-        self._running.clear()
+        for request in self._requests:
+            for generation in (*request.waiting, *request.running):
+                generation.fail(error)
+        self._requests.clear()
+        self._idle.clear()
+        self._scopes.clear()
 
     def step(self) -> None:
         """One pass of the model."""
         self._retire()
-        while self._waiting and len(self._running) < self._slots:
-            self._admit(self._waiting.popleft())
-            self._retire()
+        self._share_slots()
         feeds = self._plan()
         if not feeds:
             return
@@ -57,47 +66,90 @@ class Scheduler:
         self._retire()
 
     def _retire(self) -> None:
-        for generation in list(self._running):
-            if generation.done or generation.pause_if_unread():
-                self._idle.append(self._running.pop(generation))
+        for request in list(self._requests):
+            for generation in list(request.running):
+                if generation.done or generation.pause_if_unread():
+                    self._release(request, generation)
+            while request.waiting and request.waiting[0].done:
+                request.waiting.popleft()
+            if not request.waiting and not request.running:
+                self._requests.remove(request)
 
-    def _admit(self, generation: Generation) -> None:
-        """A cache is added only when all are in use, so memory follows the most sequences that ever ran at once."""
-        if generation.done:
-            return
+    def _release(self, request: _Request, generation: Generation) -> None:
+        cache = request.running.pop(generation)
+        if generation.done and not generation.reuses_prefix:
+            cache.cut(0)
+            self._scopes[cache] = None
+        self._idle.append(cache)
+        # A scope's caches age together, since which of them was used depends on its prompts.
+        self._idle.sort(key=lambda idle: self._scopes[idle] == self._scopes[cache])
+        self._requests.remove(request)
+        self._requests.append(request)
+
+    def _share_slots(self) -> None:
+        """The request with the fewest slots gets a free one, or one from a request that has two more."""
+        while waiting := [request for request in self._requests if request.waiting]:
+            poorest = min(waiting, key=lambda request: len(request.running))
+            if sum(len(request.running) for request in self._requests) == self._slots:
+                richest = max(self._requests, key=lambda request: len(request.running))
+                if len(richest.running) < len(poorest.running) + 2:
+                    return
+                # It will have to read its tokens again, so the one with the fewest goes.
+                paused, _ = min(richest.running.items(), key=lambda entry: len(entry[1].tokens))
+                self._release(richest, paused)
+                richest.waiting.appendleft(paused)
+            self._admit(poorest, poorest.waiting.popleft())
+            self._retire()
+
+    def _admit(self, request: _Request, generation: Generation) -> None:
+        # One that reuses no prefix is a scope to itself, so that it still finds its cache after a pause.
+        scope = generation.cache_scope if generation.reuses_prefix else generation
         known = generation.history[:-1]  # the last token has to run, to give logits
         try:
-            shared = {cache: cache.shared_prefix(known) for cache in (*self._idle, *self._running.values())}
+            shared = {
+                cache: cache.shared_prefix(known)
+                for cache, owner in self._scopes.items()
+                if owner == scope or not cache.tokens
+            }
             source = max(shared, key=shared.__getitem__, default=None)
-            cache = min(self._idle, key=lambda idle: len(idle.tokens) - shared[idle], default=None)
-            if cache is None:
-                cache = self._model.new_cache()
-            else:
-                self._idle.remove(cache)
-            self._running[generation] = cache
-            if source is not None:
-                cache.copy_prefix(cache if shared.get(cache) == shared[source] else source, shared[source])
-            generation.begin(len(cache.tokens))
+            request.running[generation] = cache = self._take_cache(shared)
+            self._scopes[cache] = scope
+            length = shared[source] if source else 0
+            cache.copy_prefix(source if source and shared.get(cache) != length else cache, length)
+            generation.begin(length)
         except Exception as error:
             generation.fail(error)
 
+    def _take_cache(self, shared: dict[KVCache, int]) -> KVCache:
+        """The scope's own idle cache that loses least, so that memory follows the most sequences that ran at once.
+
+        Another scope's is taken last, and by age alone: a choice by its tokens would tell something about them.
+        """
+        if own := [cache for cache in self._idle if cache in shared]:
+            cache = min(own, key=lambda cache: (len(cache.tokens) - shared[cache], -shared[cache]))
+            self._idle.remove(cache)
+            return cache
+        return self._model.new_cache() if len(self._scopes) < self._slots else self._idle.pop(0)
+
     def _plan(self) -> dict[Generation, Feed]:
         feeds: dict[Generation, Feed] = {}
-        writing = [g for g, cache in self._running.items() if len(g.history) - len(cache.tokens) == 1]
+        running = [entry for request in self._requests for entry in request.running.items()]
+        writing = {generation: cache for generation, cache in running if _unread(generation, cache) == 1}
         spare = max(0, _CHEAP_ROWS - len(writing))
-        for generation in writing:
+        for generation, cache in writing.items():
             guesses = generation.guesses(spare)
             spare -= len(guesses)
-            feeds[generation] = Feed(self._running[generation], [generation.history[-1], *guesses], 1 + len(guesses))
+            feeds[generation] = Feed(cache, [generation.history[-1], *guesses], 1 + len(guesses))
+        # Each request gets an equal part of the room. The shortest go first, and leave what they do not need.
+        groups = ([entry for entry in request.running.items() if entry[0] not in writing] for request in self._requests)
+        reading = sorted(filter(None, groups), key=lambda group: sum(_unread(*entry) for entry in group))
         room = _PROMPT_PIECE if writing else BATCH_TOKENS
-        for generation, cache in self._running.items():
-            if room and generation not in feeds:
-                done, total = len(cache.tokens), len(generation.history)
-                piece = generation.history[done : done + room]
-                feeds[generation] = Feed(cache, piece, int(done + len(piece) == total))
-                room -= len(piece)
-                if total - generation.cached_tokens > BATCH_TOKENS:
-                    log.debug("reading the prompt: %d of %d tokens", done, total)
+        for index, group in enumerate(reading):
+            share = room // (len(reading) - index)
+            for generation, cache in group:
+                if share:
+                    feeds[generation] = feed = _prompt_piece(generation, cache, share)
+                    share, room = share - len(feed.tokens), room - len(feed.tokens)
         return feeds
 
     def _advance(self, generation: Generation, feed: Feed, first_row: int) -> None:
@@ -113,3 +165,15 @@ class Scheduler:
         except BaseException as error:  # a user's sampling stage may raise anything
             feed.cache.cut(0)
             generation.fail(error)
+
+
+def _unread(generation: Generation, cache: KVCache) -> int:
+    return len(generation.history) - len(cache.tokens)
+
+
+def _prompt_piece(generation: Generation, cache: KVCache, most: int) -> Feed:
+    done, total = len(cache.tokens), len(generation.history)
+    if total - generation.cached_tokens > BATCH_TOKENS:
+        log.debug("reading the prompt: %d of %d tokens", done, total)
+    piece = generation.history[done : done + most]
+    return Feed(cache, piece, int(done + len(piece) == total))
