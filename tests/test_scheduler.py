@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ternary import LLM
 from ternary.engine.options import GenerationOptions
-from ternary.engine.results import Result
+from ternary.engine.results import Paused, Result
 
 ENDLESS = {"ignore_eos": True, "on_loop": "off", "draft": False, "seed": 1}
 SECRET = list(range(100, 140))
@@ -104,6 +104,19 @@ def test_cancelled_work_is_dropped_while_it_waits(rig):
     rig.wait(busy[2])
     assert seen == [None]
     assert max(map(max, rig.passes)) == 1
+
+
+def test_a_request_that_is_not_read_pauses_without_waiting_for_slots(rig):
+    events, unread = [], [rig.generation([8], 5) for _ in range(5)]
+    for generation in unread:
+        generation.listener, generation.reader_is_behind = events.append, lambda: True
+    rig.arrive(1, rig.generation([7], 50))
+    rig.arrive(1, rig.generation([7], 50))
+    rig.arrive(2, *unread)
+    rig.at(3, lambda: events.append("third pass"))
+    rig.engine.start(first := rig.generation([7], 10))
+    rig.wait(first)
+    assert list(map(type, events)) == [Paused] * 5 + [str]
 
 
 def test_a_prefix_is_shared_only_within_a_scope(rig):

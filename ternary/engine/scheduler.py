@@ -68,9 +68,9 @@ class Scheduler:
     def _retire(self) -> None:
         for request in list(self._requests):
             for generation in list(request.running):
-                if generation.done or generation.pause_if_unread():
+                if _leaves(generation):
                     self._release(request, generation)
-            while request.waiting and request.waiting[0].done:
+            while request.waiting and _leaves(request.waiting[0]):
                 request.waiting.popleft()
             if not request.waiting and not request.running:
                 self._requests.remove(request)
@@ -165,6 +165,10 @@ class Scheduler:
         except BaseException as error:  # a user's sampling stage may raise anything
             feed.cache.cut(0)
             generation.fail(error)
+
+
+def _leaves(generation: Generation) -> bool:
+    return generation.done or generation.pause_if_unread()
 
 
 def _unread(generation: Generation, cache: KVCache) -> int:
