@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_POWERS_OF_THREE = 3 ** np.arange(5, dtype=np.uint8)[:, None]
+
 
 def unpack(
     packed: np.ndarray, bits: int, run: int, *, high_first: bool = False, out: np.ndarray | None = None
@@ -9,7 +11,7 @@ def unpack(
     """Flat codes of `bits` bits. Each `run` of bytes yields its lowest field of every byte, then the next field."""
     fields = 8 // bits
     lane = np.dtype(f"u{min(run, 8)}")
-    words = np.ascontiguousarray(packed).reshape(-1).view(lane)
+    words = (packed if packed.ndim == 1 else flat(packed)).view(lane)
     mask = lane.type(int.from_bytes(bytes([(1 << bits) - 1]) * lane.itemsize))
     if out is None:
         out = np.empty(packed.size * fields, np.uint8)
@@ -24,22 +26,27 @@ def unpack(
 
 def unpack_adjacent(packed: np.ndarray) -> np.ndarray:
     """Flat two-bit codes, four neighbours to a byte from the low bits up."""
-    words = packed.astype("<u4").reshape(-1)
-    words |= words << 12
+    words = packed.astype("<u4")
+    # Multiplying adds a shifted copy without a temporary array, whose page faults would cost more than the work.
+    words *= 1 + (1 << 12)
     words &= 0x000F000F
-    words |= words << 6
+    words *= 1 + (1 << 6)
     words &= 0x03030303
     return words.view(np.uint8)
 
 
+def flat(field: np.ndarray) -> np.ndarray:
+    """`field.ravel()` for some bytes of each block. Copying them as one item a block is twice as fast."""
+    return field.view(f"V{field.shape[-1]}").ravel().view(np.uint8)
+
+
 def fraction_trits(packed: np.ndarray, count: int) -> np.ndarray:
-    """[count, *packed.shape]: the leading base-3 digits of bytes that stand for fractions of 256."""
-    rest = packed.copy()
-    trits = np.empty((count, *packed.shape), np.uint8)
-    for digit in trits:
-        np.add((rest > 85).view(np.uint8), (rest > 170).view(np.uint8), out=digit)
-        rest *= 3
-    return trits
+    """[count, bytes]: the leading base-3 digits of flat bytes that stand for fractions of 256."""
+    rest = packed * _POWERS_OF_THREE[:count]  # modulo 256
+    is_two = rest > 170
+    np.greater(rest, 85, out=rest.view(bool))
+    rest += is_two.view(np.uint8)
+    return rest
 
 
 def trit_runs(block: int) -> list[tuple[int, int]]:

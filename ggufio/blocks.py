@@ -7,20 +7,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ggufio.bits import field_floats, fraction_trits, trit_runs, unpack, unpack_adjacent
+from ggufio.bits import field_floats, flat, fraction_trits, trit_runs, unpack, unpack_adjacent
 from ggufio.types import Codes
 
+_TRITS_AT_ONCE = 1 << 19  # more would have the allocator fetch and return the temporaries' pages each time
 _IQ4_NL_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 _IQ4_NL_CODES = (_IQ4_NL_VALUES + 128).astype(np.uint8)
 
 
 def _q1_0(blocks: np.ndarray) -> Codes:
     scales = field_floats(blocks, 0)
-    return Codes(np.unpackbits(blocks[:, 2:].ravel(), bitorder="little"), 2 * scales, -scales)
+    return Codes(np.unpackbits(flat(blocks[:, 2:]), bitorder="little"), 2 * scales, -scales)
 
 
 def _q2_0(blocks: np.ndarray) -> Codes:
-    return Codes(unpack_adjacent(blocks[:, 2:].ravel()), field_floats(blocks, 0))
+    return Codes(unpack_adjacent(flat(blocks[:, 2:])), field_floats(blocks, 0))
 
 
 def _tq2_0(blocks: np.ndarray) -> Codes:
@@ -28,15 +29,15 @@ def _tq2_0(blocks: np.ndarray) -> Codes:
 
 
 def _tq1_0(blocks: np.ndarray, weights: int = 256) -> Codes:
-    trits = fraction_trits(blocks, 5)
     codes = np.empty((len(blocks), weights), np.uint8)
-    start = column = 0
-    for run, digits in trit_runs(weights):
-        for digit in trits[:digits]:
-            codes[:, column : column + run].view(f"V{run}")[...] = digit[:, start : start + run].view(f"V{run}")
-            column += run
-        start += run
-    return Codes(codes, field_floats(blocks, start))
+    step = _TRITS_AT_ONCE // weights
+    for first in range(0, len(blocks), step):
+        packed, out = blocks[first : first + step], codes[first : first + step]
+        for run, digits in trit_runs(weights):
+            trits = fraction_trits(flat(packed[:, :run]), digits)
+            out[:, : digits * run].view(f"V{run}")[...] = trits.view(f"V{run}").T
+            packed, out = packed[:, run:], out[:, digits * run :]
+    return Codes(codes, field_floats(blocks, blocks.shape[1] - 2))
 
 
 def _q4_0(blocks: np.ndarray) -> Codes:
@@ -60,7 +61,7 @@ def _q5_1(blocks: np.ndarray) -> Codes:
 
 
 def _q8_0(blocks: np.ndarray) -> Codes:
-    return Codes(blocks[:, 2:].ravel() ^ 128, field_floats(blocks, 0))
+    return Codes(flat(blocks[:, 2:]) ^ 128, field_floats(blocks, 0))
 
 
 def _iq4_nl(blocks: np.ndarray) -> Codes:
@@ -102,7 +103,7 @@ def _q6_k(blocks: np.ndarray) -> Codes:
 
 # ik_llama.cpp's types start each row with its scale, so these three take [rows, bytes].
 def _iq1_bn(rows: np.ndarray) -> Codes:
-    trits = fraction_trits(rows[:, 2:].reshape(-1, 13), 5)[::-1]  # the least significant digit comes first
+    trits = fraction_trits(flat(rows[:, 2:]), 5).reshape(5, -1, 13)[::-1]  # the least significant digit comes first
     codes = np.empty((trits.shape[1], 4, 16), np.uint8)
     for digit in range(5):
         codes[:, :, digit:15:5] = trits[digit, :, :12].reshape(-1, 4, 3)
@@ -118,7 +119,7 @@ def _iq2_bn_r4(rows: np.ndarray) -> Codes:
     """Four rows share their bytes: four scales, then 16 columns of each row in turn."""
     fours = rows.reshape(len(rows) // 4, -1)
     codes = unpack(fours[:, 16:], 2, 4).view("V16").reshape(len(fours), -1, 4)
-    return Codes(codes.transpose(0, 2, 1).ravel().view(np.uint8), fours[:, :16].view("<f4"))
+    return Codes(codes.transpose(0, 2, 1).ravel().view(np.uint8), fours[:, :16].view("<f4").astype(np.float32))
 
 
 DECODERS: dict[str, Callable[[np.ndarray], Codes]] = {

@@ -81,8 +81,8 @@ class Tensor:
         start, stop = self._row_range(start, stop)
         if self.type.levels:
             codes, scales, mins = self.codes(start, stop)
-            groups = codes.reshape(*scales.shape, self.type.group or self._columns)
-            values = np.subtract(groups, self.type.zero, dtype=np.float32)
+            values = codes.reshape(*scales.shape, self.type.group or self._columns).astype(np.float32)
+            values -= self.type.zero
             values *= scales[..., None]
             if mins is not None:
                 values += mins[..., None]
@@ -148,21 +148,31 @@ class Tensor:
         kind = self.type
         together = 4 if kind.name == "IQ2_BN_R4" else 1
         first, last = start - start % together, round_up(stop, together)
-        row_bytes = self.nbytes // self._rows
-        scales = np.empty((last - first, self._columns // kind.group if kind.group else 1), np.float32)
-        codes = np.empty((last - first, self._columns), np.uint8)
-        result = Codes(codes, scales, np.empty_like(scales) if kind.has_mins else None)
-        for low, high in _steps(first, last, round_up(_PIECE // self._columns + 1, together)):
-            stored = self.read(low * row_bytes, (high - low) * row_bytes)
-            with np.errstate(invalid="ignore"):  # non-finite scales are reported by name
-                piece = DECODERS[kind.name](stored.reshape(-1, row_bytes if kind.row_scale_bytes else kind.block_bytes))
-            if kind.name.startswith("IQ2_BN") and piece.codes.max() >= kind.levels:
-                raise tiled.ImpossibleCode
-            for whole, part in zip(result, piece, strict=True):
-                if whole is not None and part is not None:
-                    whole[low - first : high - first] = part.reshape(high - low, -1)
+        step = round_up(_PIECE // self._columns + 1, together)
+        if 0 < last - first <= 2 * step:  # spares the usual caller a copy
+            result = self._decode_rows(first, last)
+        else:
+            scales = np.empty((last - first, self._columns // kind.group if kind.group else 1), np.float32)
+            codes = np.empty((last - first, self._columns), np.uint8)
+            result = Codes(codes, scales, np.empty_like(scales) if kind.has_mins else None)
+            for low, high in _steps(first, last, step):
+                for whole, part in zip(result, self._decode_rows(low, high), strict=True):
+                    if whole is not None:
+                        whole[low - first : high - first] = part
         wanted = slice(start - first, stop - first)
-        return Codes(codes[wanted], scales[wanted], None if result.mins is None else result.mins[wanted])
+        return Codes(result.codes[wanted], result.scales[wanted], None if result.mins is None else result.mins[wanted])
+
+    def _decode_rows(self, start: int, stop: int) -> Codes:
+        kind, rows, row_bytes = self.type, stop - start, self.nbytes // self._rows
+        stored = self.read(start * row_bytes, rows * row_bytes)
+        blocks = stored.reshape(-1, row_bytes if kind.row_scale_bytes else kind.block_bytes)
+        with np.errstate(invalid="ignore"):  # non-finite scales are reported by name
+            codes, scales, mins = DECODERS[kind.name](blocks)
+        if kind.name.startswith("IQ2_BN") and codes.max() >= kind.levels:
+            raise tiled.ImpossibleCode
+        return Codes(
+            codes.reshape(rows, -1), scales.reshape(rows, -1), None if mins is None else mins.reshape(rows, -1)
+        )
 
 
 def _steps(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
