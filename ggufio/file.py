@@ -1,18 +1,16 @@
 """A GGUF model, in one file or several."""
 
-import math
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from ggufio.errors import GGUFError
-from ggufio.header import Header, TensorEntry, ValueTypes, read_header
+from ggufio.header import Header, ValueTypes, read_header
 from ggufio.source import Source
 from ggufio.tensor import I2S_RUNS, Tensor
 from ggufio.tiles import TileFinder
-from ggufio.types import FIRST_DOUBTFUL_ID, READINGS, TensorType, round_up
+from ggufio.type_ids import settle_types
 
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -43,11 +41,10 @@ class GGUFFile:
         try:
             parts = self._open_parts()
             tile_finder = TileFinder(self.path, None if kernel_config is None else Path(kernel_config))
-            for source, header in parts:
-                for entry, kind, nbytes, problem in _settle_types(source, header):
-                    if entry.name in self.tensors:
-                        raise GGUFError(f"{source.path}: tensor {entry.name} appears twice")
-                    self.tensors[entry.name] = Tensor(source, entry, kind, nbytes, problem, tile_finder, i2s_layout)
+            for source, entry, kind, nbytes, problem in settle_types(parts):
+                if entry.name in self.tensors:
+                    raise GGUFError(f"{source.path}: tensor {entry.name} appears twice")
+                self.tensors[entry.name] = Tensor(source, entry, kind, nbytes, problem, tile_finder, i2s_layout)
         except BaseException:
             self.close()
             raise
@@ -102,47 +99,3 @@ def _split_number(part: tuple[Source, Header], key: str, default: int = 0) -> in
     if type(number) is not int:
         raise GGUFError(f"{part[0].path}: {key} is not an integer")
     return number
-
-
-def _settle_types(source: Source, header: Header) -> Iterator[tuple[TensorEntry, TensorType, int, str | None]]:
-    """Each tensor with its type, its size and why it cannot be read, once it is known to lie within its own bytes."""
-    ordered = sorted(header.entries, key=lambda entry: entry.offset)
-    following = dict(zip(map(id, ordered), ordered[1:], strict=False))
-    if ordered and ordered[-1].offset >= source.size:
-        first = next(entry for entry in ordered if entry.offset >= source.size)
-        raise GGUFError(f"{source.path}: truncated or corrupt: tensor {first.name} starts past the end of the file")
-    for entry in header.entries:
-        after = following.get(id(entry))
-        span = (after.offset if after else source.size) - entry.offset
-        kind, nbytes, problem = _settle_type(entry, span, header.alignment, is_last=after is None)
-        if after and (nbytes > span or span == 0):
-            raise GGUFError(f"{source.path}: corrupt: tensor {entry.name} overlaps {after.name}")
-        if nbytes > span:
-            raise GGUFError(f"{source.path}: truncated or corrupt: tensor {entry.name} runs past the end of the file")
-        yield entry, kind, nbytes, problem
-
-
-def _settle_type(entry: TensorEntry, span: int, alignment: int, is_last: bool) -> tuple[TensorType, int, str | None]:
-    unknown = TensorType(f"type {entry.type_id}", entry.type_id, supported=False)
-    readings = READINGS.get(entry.type_id)
-    if not readings:
-        return unknown, span, f"its type id {entry.type_id} is unknown"
-    names = " or ".join(kind.name for kind in readings)
-    rows, columns = math.prod(entry.shape[:-1]), entry.shape[-1]
-    sizes = {kind: size for kind in readings if (size := kind.nbytes(rows, columns))}
-    if not sizes and not any(kind.supported for kind in readings):
-        return readings[0], span, f"its type {names} is not supported"
-    if not sizes:
-        return unknown, span, f"its shape {entry.shape} does not fill whole blocks of {names}"
-    if entry.type_id >= FIRST_DOUBTFUL_ID:
-        fitting = {kind: size for kind, size in sizes.items() if size <= span <= round_up(size, alignment)}
-        if len(fitting) > 1:
-            names = " and ".join(kind.name for kind in fitting)
-            return unknown, span, f"its type id {entry.type_id} is ambiguous: {names} fit its {span:,} bytes alike"
-        if not fitting:
-            # Too few bytes for any reading is damage, and so is an end of file before the longest one.
-            needed = max(sizes.values()) if is_last else min(sizes.values())
-            return unknown, max(span, needed), f"its {span:,} bytes do not fit type id {entry.type_id} ({names})"
-        sizes = fitting
-    ((kind, size),) = sizes.items()
-    return kind, size, None if kind.supported else f"its type {kind.name} is not supported"

@@ -1,6 +1,7 @@
 """Tile sizes of TL1 and TL2 matrices, which the files do not record."""
 
 import configparser
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from ggufio.types import SCALE_TAIL, TYPES
 
 CONFIG_NAME = "kernel_config.ini"
 _MAX_CONFIG_BYTES = 1 << 20
+_COMMENT = re.compile(r"(#|;|//).*")  # configparser finds one after a value only if a space comes first
 
 
 class Tiles(NamedTuple):
@@ -78,7 +80,8 @@ class TileFinder:
         try:
             if self._config.stat().st_size > _MAX_CONFIG_BYTES:
                 return f"{self._config} is too large to be a kernel configuration"
-            parser.read_string(self._config.read_text(encoding="utf-8-sig"), CONFIG_NAME)
+            text = self._config.read_text(encoding="utf-8-sig", errors="replace")
+            parser.read_string(_COMMENT.sub("", text), CONFIG_NAME)
             sections = [
                 [parser.getint(name, key) for key in ("m", "k", "bm", "bk", "bmm")] for name in parser.sections()
             ]

@@ -156,6 +156,45 @@ def test_an_id_with_two_readings_that_fit_is_refused(tmp_path):
     assert "ambiguous: Q2_0 and Q2_0_G128" in GGUFFile(tmp_path / "a.gguf").tensors["w"].problem
 
 
+@pytest.mark.parametrize("spare", [1, 33, 4000, 1 << 20])
+@pytest.mark.parametrize("name", ["I2_S", "TL1", "TL2", "Q1_0", "Q2_0", "Q2_0_G128", "PQ2_0", "PTQ1_0", "TQ2_0"])
+def test_spare_bytes_after_the_last_tensor(name, spare, tmp_path):
+    path = tmp_path / "a.gguf"
+    write_gguf(path, {}, [zeros(tensor, (1536, 1536), TYPES[name]) for tensor in ("first", "last")])
+    last = opened(path, path.read_bytes() + b"\xff" * spare).tensors["last"]
+    assert (last.type.name, last.nbytes, last.problem) == (name, TYPES[name].nbytes(1536, 1536), None)
+    assert not last.floats(1535).any()
+
+
+def test_spare_bytes_never_pass_one_type_off_as_another(tmp_path):
+    def last(names, spare):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.gguf"
+        write_gguf(path, {}, [zeros(f"w{i}", (512, 512), TYPES[name]) for i, name in enumerate(names)])
+        os.truncate(path, path.stat().st_size + spare)
+        tensor = GGUFFile(path).tensors[f"w{len(names) - 1}"]
+        return tensor.problem or tensor.type.name
+
+    assert last(["I2_S"], 4096) == "I2_S"
+    assert "do not fit type id 36" in last(["I2_S"], 512 * 512 * 5 // 16)  # IQ4_NL_4_4 once had this id
+    assert "ambiguous: Q2_0 and Q2_0_G128" in last(["Q2_0_G128"] * 2, 4096)
+    assert last(["Q2_0", "Q2_0_G128", "Q2_0"], 0) == "Q2_0"
+    with pytest.raises(GGUFError, match="truncated"):
+        last(["Q2_0"] * 2, -1000)
+
+
+def test_a_tensor_too_small_to_tell_has_the_type_of_the_others(tmp_path):
+    write_gguf(tmp_path / "a.gguf", {}, [zeros(f"w{rows}", (rows, 128), TYPES["Q2_0"]) for rows in (1, 512, 2)])
+    assert [tensor.type.name for tensor in GGUFFile(tmp_path / "a.gguf").tensors.values()] == ["Q2_0"] * 3
+
+
+@pytest.mark.parametrize("comment", [b" # BM", b" ; BM", b";BM", b"\t// 50% of 128", b" # gr\xf6\xdfer"])
+def test_comments_in_a_kernel_configuration(comment, tmp_path):
+    lines = [b"", b"[Kernels_0]", b"m = 64", b"k = 1536", b"bm = 64", b"bk = 96", b"bmm = 32"]
+    (tmp_path / "kernel_config.ini").write_bytes(b"".join(line + comment + b"\n" for line in lines))
+    write_gguf(tmp_path / "a.gguf", {}, [zeros("w", (64, 1536), TYPES["TL2"])])
+    assert GGUFFile(tmp_path / "a.gguf").tensors["w"].tiles == Tiles(64, 96, 32)
+
+
 def test_where_tile_sizes_come_from(tmp_path):
     def config(name, rows, tile_columns):
         lines = ["\ufeff[Kernels_0]", f"m = {rows}", "k = 1536", "bm = 64", f"bk = {tile_columns}", "bmm = 32"]
