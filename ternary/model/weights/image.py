@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ggufio.types import round_up
 from ternary.errors import TernaryError
@@ -55,7 +56,7 @@ def save(image: Image, key: str) -> None:
     sums = [_checksum(data[start : start + _PIECE]) for start in range(0, len(data), _PIECE)]
     description = json.dumps({"key": key, "size": image.size, "entries": image.entries, "sums": sums}).encode()
     trailer = hashlib.sha256(description).digest() + len(description).to_bytes(8, "little")
-    disk_cache.trim(path.parent, path.suffix, limit - image.size - len(description) - _TRAILER)
+    disk_cache.trim(path.parent, path.suffix, limit - image.size - len(description) - _TRAILER, _is_image)
     disk_cache.store(path, [data.data, description, trailer])
 
 
@@ -98,8 +99,14 @@ def _read_description(path: Path) -> dict[str, Any] | None:
     return json.loads(description) if hashlib.sha256(description).digest() == digest else None
 
 
+def _is_image(path: Path) -> bool:
+    return _read_description(path) is not None
+
+
 def _checksum(piece: np.ndarray) -> int:
-    return int(piece.view(np.uint64).sum())
+    state = xxhash.xxh3_64()
+    state.update(piece.data)  # unlike the one-call functions, this lets other threads run
+    return state.intdigest()
 
 
 def _path(key: str) -> Path:
