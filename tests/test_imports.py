@@ -56,3 +56,8 @@ def test_no_modules_import_each_other():
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         pytest.fail(" <- ".join(error.args[1]))
+
+
+def test_numba_is_imported_in_one_file():
+    users = [module for module in MODULES if any(name.startswith("numba") for name in imports_of(module))]
+    assert users == ["ternary.kernels.source.compiler"]

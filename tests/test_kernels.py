@@ -207,3 +207,14 @@ def test_a_path_uses_its_own_instructions_and_no_better_ones(pool):
     assert re.search(wanted, assembly) and not re.search(forbidden, assembly)
     assert ("sdot" in assembly) == ("dotprod" in pool.isa.features)
     assert ("vpermt2b" in assembly or "vpermi2b" in assembly) == pool.isa.byte_tables
+
+
+@pytest.mark.parametrize("mistake", [lambda value: value > 5 and 1, lambda value: value == 0, lambda value: value != 0])
+def test_python_cannot_decide_on_a_kernels_value(mistake):
+    from llvmlite import ir
+
+    from ternary.kernels.source.values import I64, Value
+
+    function = ir.Function(ir.Module(), ir.FunctionType(I64, [I64]), "f")
+    with pytest.raises(TypeError, match="only when the kernel runs"):
+        mistake(Value(ir.IRBuilder(function.append_basic_block()), function.args[0]))

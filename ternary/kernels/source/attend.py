@@ -9,8 +9,9 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.records import BATCH, KEY_CHUNK, PARTIAL_HEADER, SPAN, padded_head, partial_bytes
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.merge import merge_into, stored_partial, write_head
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.rotate import cached_keys
 from ternary.kernels.source.values import F32, I32, Value, Variable
 from ternary.kernels.source.vector import Emitter

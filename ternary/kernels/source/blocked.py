@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ternary.kernels.layout import TERNARY_BLOCK
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_item

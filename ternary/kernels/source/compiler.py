@@ -1,19 +1,56 @@
-"""Numba's ahead-of-time pipeline, aimed at one instruction set and apart from the host's own Numba settings."""
+"""The only file that uses Numba's insides: its ahead-of-time pipeline, and the join to the vector layer.
+
+An `@inline` function runs while Numba compiles its caller, and emits instructions through an `Emitter`. Its Python
+loops therefore unroll, and `for i in e.range(n)` is a loop in the machine code.
+"""
 
 import importlib
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba import types
 from numba.core import codegen, compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from ternary.kernels import records
 from ternary.kernels.isa import Isa
+from ternary.kernels.source.record import Record
+from ternary.kernels.source.values import I64, Value
+from ternary.kernels.source.vector import Emitter
 from ternary.kernels.target import ENTRY, target_options
 
 
+def inline(body: Callable[..., Value | None]) -> Any:
+    """Make body(emitter, ...) callable from Numba, on integers and records. It returns an integer or nothing."""
+    signature = inspect.signature(body)
+    result = types.void if signature.return_annotation is None else types.int64
+
+    def generate(context: Any, builder: ir.IRBuilder, call: Any, raw: Sequence[ir.Value]) -> ir.Value:
+        e = Emitter(builder, context.codegen().isa)
+        arguments = [
+            Record(e, Value(builder, builder.ptrtoint(value, I64)), kind.fields)
+            if isinstance(kind, types.Record)
+            else Value(builder, value)
+            for kind, value in zip(call.args, raw, strict=True)
+        ]
+        returned = body(e, *arguments)
+        return context.get_dummy_value() if returned is None else returned.raw
+
+    def typer(_: Any, *kinds: Any) -> Any:
+        return result(*(kind if isinstance(kind, types.Record) else types.int64 for kind in kinds)), generate
+
+    typer.__signature__ = signature  # type: ignore[attr-defined]
+    return intrinsic(typer)
+
+
 class _Codegen(codegen.AOTCPUCodegen):
+    """Aimed at one instruction set, and apart from the host's own Numba settings."""
+
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
         super().__init__("ternary")

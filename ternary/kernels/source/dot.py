@@ -5,8 +5,9 @@ from typing import Any
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout
 from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.products import add_group, segment_offset, unpack_step, write_tile
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour, least

@@ -8,7 +8,8 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.records import ARGUMENTS_OFFSET, CACHE_LINE, STEP
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import I32, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel

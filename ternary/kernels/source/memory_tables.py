@@ -11,8 +11,8 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.records import SEGMENT_BYTES
 from ternary.kernels.source.blocked import PART_ROWS, Part, blocked_kernel
-from ternary.kernels.source.intrinsics import Record
 from ternary.kernels.source.products import write_tile
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I16, I32, I64, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel

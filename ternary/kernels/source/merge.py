@@ -4,7 +4,8 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.records import BATCH, KEY_CHUNK, PARTIAL_HEADER, partial_bytes
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.rotate import span_at, span_count
 from ternary.kernels.source.values import F32, Value
 from ternary.kernels.source.vector import Emitter

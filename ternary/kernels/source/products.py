@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.records import Combine
-from ternary.kernels.source.intrinsics import Record
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value
 from ternary.kernels.source.vector import Emitter
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.records import SEGMENT_BYTES
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.normalize import rms_norm
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour

@@ -11,8 +11,8 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
 from ternary.kernels.source.blocked import PART_TOKENS, Part, blocked_kernel
-from ternary.kernels.source.intrinsics import Record
 from ternary.kernels.source.products import add_group, segment_offset, unpack_step, write_tile
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel

@@ -9,8 +9,9 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.records import BATCH, KEY_CHUNK, SPAN, head_bytes, padded_head
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.normalize import emit_rms_norm
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I16, I64, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.source.intrinsics import inline
+from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.values import I32, Value, Variable
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from llvmlite import ir
 
@@ -47,7 +47,14 @@ class Value:
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lshift__, __rshift__, signed_shift = _operator("shl"), _operator("lshr"), _operator("ashr")
-    __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
+    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
+
+    # Python would answer these while the kernel is compiled, and so put a constant in it.
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Value is known only when the kernel runs: use Emitter.when or Value.choose")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("a Value is known only when the kernel runs: use Value.equals")
 
     @property
     def raw(self) -> ir.Value:
@@ -84,7 +91,9 @@ class Value:
 
     def shuffle(self, order: Sequence[int], second: Value | None = None) -> Value:
         mask = ir.VectorType(I32, len(order))(list(order))
-        return Value(self.builder, self.builder.shuffle_vector(self.raw, (second or self).raw, mask))
+        return Value(
+            self.builder, self.builder.shuffle_vector(self.raw, (self if second is None else second).raw, mask)
+        )
 
     def lane(self, index: int) -> Value:
         return Value(self.builder, self.builder.extract_element(self.raw, I32(index)))

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.source.values import F16, F32, I8, I16, I32, I64, Value, Variable, size_of
@@ -31,13 +30,22 @@ class Emitter:
     # Control flow
 
     def range(self, stop: Value | int) -> Iterator[Value]:
-        with cgutils.for_range(self.builder, stop.raw if isinstance(stop, Value) else I64(stop)) as loop:
-            yield Value(self.builder, loop.index)
-        no_unrolling = self.builder.module.add_metadata(["llvm.loop.unroll.disable"])
-        properties = self.builder.module.add_metadata([f"loop {len(self.builder.module.metadata)}"])
+        builder, before = self.builder, self.builder.block
+        test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
+        count = stop.raw if isinstance(stop, Value) else I64(stop)
+        builder.branch(test)
+        builder.position_at_end(test)
+        index = builder.phi(I64)
+        index.add_incoming(I64(0), before)
+        builder.cbranch(builder.icmp_signed("<", index, count), body, after)
+        builder.position_at_end(body)
+        yield Value(builder, index)
+        index.add_incoming(builder.add(index, I64(1), flags=["nsw"]), builder.block)
+        no_unrolling = builder.module.add_metadata(["llvm.loop.unroll.disable"])
+        properties = builder.module.add_metadata([f"loop {len(builder.module.metadata)}"])
         properties.operands = (properties, no_unrolling)  # LLVM wants a loop's node to name itself first
-        latch = next(b for b in reversed(self.builder.function.blocks) if _jumps_to(b, loop.index.parent))
-        latch.terminator.set_metadata("llvm.loop", properties)
+        builder.branch(test).set_metadata("llvm.loop", properties)
+        builder.position_at_end(after)
 
     def when(self, condition: Value) -> AbstractContextManager[Any]:
         return self.builder.if_then(condition.raw)
@@ -195,12 +203,8 @@ class Emitter:
 
     def _intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        function = self.builder.module.globals.get(name) or ir.Function(self.builder.module, signature, name)
         return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
-
-
-def _jumps_to(block: ir.Block, target: ir.Block) -> bool:
-    return block.terminator is not None and list(block.terminator.operands) == [target]
 
 
 class ByteSum:

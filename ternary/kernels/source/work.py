@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ternary.kernels.records import EVEN_SHARE
-from ternary.kernels.source.intrinsics import Record, inline
+from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import I64, Value
 from ternary.kernels.source.vector import Emitter
 
