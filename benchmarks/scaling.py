@@ -66,7 +66,7 @@ def seconds_repeated_by_every_thread(llm: LLM) -> float:
     """Each thread quantizes a lone token for itself, so more threads do not shorten that."""
     engine = llm.loaded.engine()
     program = engine.model.program
-    chosen = [name == "quantize" for name, _ in program.kernels]
+    chosen = [name == "quantize" for name, *_ in program.calls]
     copy = program.steps.view(np.uint8).reshape(len(program), -1)[chosen].ravel().view(program.steps.dtype)
     times = []
     for _ in range(50):
@@ -84,10 +84,10 @@ def main() -> None:
         alone = 1 / measure_generation(llm.loaded, _TOKENS, 0, 1).tokens_per_second
     with LLM(path) as llm:
         whole, python = seconds_outside_kernels(llm)
-        repeated, kernels = seconds_repeated_by_every_thread(llm), llm.loaded.engine().model.program.kernels
+        repeated, kernels = seconds_repeated_by_every_thread(llm), llm.loaded.engine().model.program.calls
         # For one token, quantizing has no work to wait for.
         barriers = llm.loaded.engine().model.program.steps["barrier"].sum() - sum(
-            name == "quantize" for name, _ in kernels
+            name == "quantize" for name, *_ in kernels
         )
         serial = python + repeated
         print(f"1 thread: {alone * 1e3:.2f} ms a token; {llm.n_threads} threads: {whole * 1e3:.2f} ms")

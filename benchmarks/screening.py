@@ -30,7 +30,7 @@ def check(head: Head, hidden: np.ndarray, margins: np.ndarray, k: int) -> list[t
         margin = margins * np.linalg.norm(head._rotated[row])
         errors = (logits - (bounds + offset - margin)) / margin * STANDARD_ERRORS
         best = np.flatnonzero(logits >= np.partition(logits, -k)[-k])
-        same = found is None or (np.isin(best, found.ids).all() and np.array_equal(found.logits, logits[found.ids]))
+        same = found is None or (np.isin(best, found.ids).all() and np.array_equal(found.values, logits[found.ids]))
         figures.append((not same, head.rescored - before, found is None, errors[best].max()))
     return figures
 
@@ -49,7 +49,7 @@ def main() -> None:
             engine, margins = llm.loaded.engine(), llm.loaded.weights.screen.errors
             ids, figures = llm.tokenize(arguments.text.read_text("utf-8"))[: arguments.positions], []
             for start in range(0, len(ids), _WINDOW):
-                for hidden in hidden_states(engine, engine.model.new_cache(), ids[start : start + _WINDOW], 0):
+                for hidden in hidden_states(engine, engine.model.new_state(), ids[start : start + _WINDOW], 0):
                     figures += check(engine.head, hidden, margins, arguments.top_k)
             wrong, rescored, fell_back, errors = np.array(figures).T
             print(

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from ggufio.types import round_up
 from ternary.kernels import isa as isas
 from ternary.kernels import memory
-from ternary.kernels.attention import Attention, AttentionShape, Rope, Run
+from ternary.kernels.attention import AttentionKernels, AttentionRun, AttentionShape, Rope
+from ternary.kernels.kv_layout import chunk_count
 from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix
+from ternary.kernels.linear import Norm, Product, linear
 from ternary.kernels.pool import Pool
-from ternary.kernels.program import Norm, Product, Program
+from ternary.kernels.program import Program
 from ternary.kernels.records import Combine
 
 TERNARY = {"levels": 3, "zero": 1, "group": 0}
@@ -53,7 +55,7 @@ def packed(layout, codes, scales, mins=None):
 def multiply(pool, matrix, x, norm=None, combine=Combine.STORE, before=None):
     out = buffer(np.zeros((len(x), matrix.rows)) if before is None else before)
     program = Program(pool, len(x))
-    program.linear(buffer(x), [Product(matrix, out, combine)], norm)
+    linear(program, buffer(x), [Product(matrix, out, combine)], norm)
     program.run(len(x))
     return out[: len(x)].copy()
 
@@ -164,21 +166,21 @@ def reference_attention(q, k, v, rope, norm):
 )
 def test_attention_matches_reference_however_it_is_cut(pool, heads, kv_heads, size, pairs, adjacent, normed):
     rng, tokens = np.random.default_rng(4), 300
-    shape, rope = AttentionShape(2, heads, kv_heads, size), Rope(1e4 ** -(np.arange(pairs) / pairs), adjacent)
+    shape, rope = AttentionShape(heads, kv_heads, size), Rope(1e4 ** -(np.arange(pairs) / pairs), adjacent)
     q, k, v = (rng.normal(size=(tokens, count, size)).astype("f4") for count in (heads, kv_heads, kv_heads))
     weight = rng.normal(size=(1, size)).astype("f4") if normed else None
     norm = Norm(buffer(weight)[0], 1e-5) if normed else None
-    attention, program = Attention(shape, rope, tokens, tokens, pool.threads), Program(pool, tokens)
+    attention, program = AttentionKernels(shape, rope, tokens, tokens, pool.threads), Program(pool, tokens)
     attention.record_store(program, 1, norm, norm)
     attention.record_attend(program, 1)
 
     def attend(cuts):
-        cache, outputs = np.full(shape.cache_bytes(tokens), 0xFF, np.uint8), []  # unwritten positions are NaN
+        cache = np.full((chunk_count(tokens), 2 * shape.chunk_bytes), 0xFF, np.uint8)  # unwritten positions are NaN
+        chunks, outputs = np.array([memory.address(chunk) for chunk in cache], np.int64), []
         for start, stop in zip([0, *cuts], [*cuts, tokens], strict=True):
             for target, source in [(attention.q, q), (attention.k, k), (attention.v, v)]:
                 target[: stop - start] = source[start:stop].reshape(stop - start, -1)
-            attention.plan([Run(memory.address(cache), start, stop - start)])
-            attention.set_positions(range(start, stop))
+            attention.plan([AttentionRun(chunks, start, stop - start)])
             program.run(stop - start)
             outputs.append(attention.out[: stop - start].copy())
         return np.concatenate(outputs)

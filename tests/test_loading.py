@@ -77,7 +77,7 @@ def test_a_1bitllm_model_labelled_b158_keeps_silu(tmp_path):
     source = random_model(tmp_path / "source.gguf", "bitnet-b1.58")
     embedding = [tensor("token_embd.weight", np.zeros((32002, 256)), "F16")]
     with GGUFFile(rewritten(source, tmp_path / "m.gguf", {"tokenizer.ggml.model": "llama"}, embedding)) as file:
-        assert read_config(file).architecture.gate.name == "SILU_GATE"
+        assert read_config(file).blocks[0][1].gate.name == "SILU_GATE"
 
 
 def test_mutated_files_run_or_are_refused(tmp_path):

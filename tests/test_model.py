@@ -48,10 +48,10 @@ def test_block_formats_meet_the_pass_marks(shared, kind):
 def test_a_prompt_at_once_equals_token_by_token(each_isa):
     llm = LLM(TINY_BITNET)
     engine = llm.loaded.engine()
-    whole, single = engine.model.new_cache(), engine.model.new_cache()
+    whole, single = engine.model.new_state(), engine.model.new_state()
 
-    def run(cache, ids):
-        return engine.call(lambda: engine.model.forward([Feed(cache, ids, len(ids))]))
+    def run(state, ids):
+        return engine.call(lambda: engine.model.forward([Feed(state, ids, len(ids))]))
 
     at_once = np.concatenate([run(whole, IDS[:250]), run(whole, IDS[250:])])
     assert np.array_equal(at_once, np.concatenate([run(single, [token]) for token in IDS]))

@@ -50,11 +50,11 @@ def _verdict(file: GGUFFile) -> dict[str, Any]:
         with translated_errors():
             config = read_config(file)
             tokenizer = read_tokenizer(file, config.vocabulary)
-            check_weights(file)
+            check_weights(file, config)
             context = min(config.context, DEFAULT_CONTEXT)
             memory = {
                 "weights_bytes": resident_bytes(file, config, isa.choose()),
-                "kv_cache_bytes": config.attention.cache_bytes(context),
+                "kv_cache_bytes": config.memory_bytes(context),
                 "context": context,
             }
     except TernaryError as error:

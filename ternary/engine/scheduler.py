@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ternary.engine.generation import Generation
-from ternary.model.graph import BATCH_TOKENS, Feed, KVCache, Model
+from ternary.model.graph import BATCH_TOKENS, Feed, Model
 from ternary.model.head import Head
+from ternary.model.state import SequenceState
 
 MAX_SLOTS = 64
 _PROMPT_PIECE = 64  # prompt tokens in a pass while other sequences are waiting for their next token
@@ -21,15 +22,15 @@ class _Request:
     """Generations that were added together. Slots and prompt tokens are shared between requests."""
 
     waiting: deque[Generation]
-    running: dict[Generation, KVCache] = field(default_factory=dict)
+    running: dict[Generation, SequenceState] = field(default_factory=dict)
 
 
 class Scheduler:
     def __init__(self, model: Model, head: Head, slots: int) -> None:
         self._model, self._head, self._slots = model, head, slots
         self._requests: list[_Request] = []  # of two with equally many slots, the earlier gets the next
-        self._idle: list[KVCache] = []  # least recently used first
-        self._scopes: dict[KVCache, Hashable] = {}  # for every cache, who may use its tokens
+        self._idle: list[SequenceState] = []  # least recently used first
+        self._scopes: dict[SequenceState, Hashable] = {}  # for every state, who may use its tokens
 
     @property
     def busy(self) -> bool:
@@ -76,13 +77,13 @@ class Scheduler:
                 self._requests.remove(request)
 
     def _release(self, request: _Request, generation: Generation) -> None:
-        cache = request.running.pop(generation)
+        state = request.running.pop(generation)
         if generation.done and not generation.reuses_prefix:
-            cache.cut(0)
-            self._scopes[cache] = None
-        self._idle.append(cache)
-        # A scope's caches age together, since which of them was used depends on its prompts.
-        self._idle.sort(key=lambda idle: self._scopes[idle] == self._scopes[cache])
+            state.rewind(0)
+            self._scopes[state] = None
+        self._idle.append(state)
+        # A scope's states age together, since which of them was used depends on its prompts.
+        self._idle.sort(key=lambda idle: self._scopes[idle] == self._scopes[state])
         self._requests.remove(request)
         self._requests.append(request)
 
@@ -102,53 +103,53 @@ class Scheduler:
             self._retire()
 
     def _admit(self, request: _Request, generation: Generation) -> None:
-        # One that reuses no prefix is a scope to itself, so that it still finds its cache after a pause.
+        # One that reuses no prefix is a scope to itself, so that it still finds its state after a pause.
         scope = generation.cache_scope if generation.reuses_prefix else generation
         known = generation.history[:-1]  # the last token has to run, to give logits
         try:
             shared = {
-                cache: cache.shared_prefix(known)
-                for cache, owner in self._scopes.items()
-                if owner == scope or not cache.tokens
+                state: state.resumable(state.shared_prefix(known))
+                for state, owner in self._scopes.items()
+                if owner == scope or not state.tokens
             }
             source = max(shared, key=shared.__getitem__, default=None)
-            request.running[generation] = cache = self._take_cache(shared)
-            self._scopes[cache] = scope
+            request.running[generation] = state = self._take_state(shared)
+            self._scopes[state] = scope
             length = shared[source] if source else 0
-            cache.copy_prefix(source if source and shared.get(cache) != length else cache, length)
-            generation.begin(length)
+            state.fork(source if source and shared.get(state) != length else state, length)
+            generation.begin(len(state.tokens))
         except Exception as error:
             generation.fail(error)
 
-    def _take_cache(self, shared: dict[KVCache, int]) -> KVCache:
-        """The scope's own idle cache that loses least, so that memory follows the most sequences that ran at once.
+    def _take_state(self, shared: dict[SequenceState, int]) -> SequenceState:
+        """The scope's own idle state that loses least, so that memory follows the most sequences that ran at once.
 
         Another scope's is taken last, and by age alone: a choice by its tokens would tell something about them.
         """
-        if own := [cache for cache in self._idle if cache in shared]:
-            cache = min(own, key=lambda cache: (len(cache.tokens) - shared[cache], -shared[cache]))
-            self._idle.remove(cache)
-            return cache
-        return self._model.new_cache() if len(self._scopes) < self._slots else self._idle.pop(0)
+        if own := [state for state in self._idle if state in shared]:
+            state = min(own, key=lambda state: (len(state.tokens) - shared[state], -shared[state]))
+            self._idle.remove(state)
+            return state
+        return self._model.new_state() if len(self._scopes) < self._slots else self._idle.pop(0)
 
     def _plan(self) -> dict[Generation, Feed]:
         feeds: dict[Generation, Feed] = {}
         running = [entry for request in self._requests for entry in request.running.items()]
-        writing = {generation: cache for generation, cache in running if _unread(generation, cache) == 1}
+        writing = {generation: state for generation, state in running if _unread(generation, state) == 1}
         spare = max(0, _CHEAP_ROWS - len(writing))
-        for generation, cache in writing.items():
+        for generation, state in writing.items():
             guesses = generation.guesses(spare)
             spare -= len(guesses)
-            feeds[generation] = Feed(cache, [generation.history[-1], *guesses], 1 + len(guesses))
+            feeds[generation] = Feed(state, [generation.history[-1], *guesses], 1 + len(guesses), len(guesses))
         # Each request gets an equal part of the room. The shortest go first, and leave what they do not need.
         groups = ([entry for entry in request.running.items() if entry[0] not in writing] for request in self._requests)
         reading = sorted(filter(None, groups), key=lambda group: sum(_unread(*entry) for entry in group))
         room = _PROMPT_PIECE if writing else BATCH_TOKENS
         for index, group in enumerate(reading):
             share = room // (len(reading) - index)
-            for generation, cache in group:
+            for generation, state in group:
                 if share:
-                    feeds[generation] = feed = _prompt_piece(generation, cache, share)
+                    feeds[generation] = feed = _prompt_piece(generation, state, share)
                     share, room = share - len(feed.tokens), room - len(feed.tokens)
         return feeds
 
@@ -156,14 +157,15 @@ class Scheduler:
         """Take one token, and another for each guess that proves right."""
         if not feed.wanted:
             return
-        guesses = feed.tokens[len(feed.tokens) - feed.wanted + 1 :]
+        guesses, right = feed.tokens[len(feed.tokens) - feed.guesses :], 0
         try:
-            for row, guess in enumerate([*guesses, None], first_row):
-                if generation.done or generation.advance(self._head, row) != guess:
+            for guess in [*guesses, None]:
+                if generation.done or generation.advance(self._head, first_row + right) != guess:
                     break
-            feed.cache.cut(len(generation.history) - 1)
+                right += 1
+            feed.state.rewind(len(feed.state.tokens) - feed.guesses + right)
         except BaseException as error:  # a user's sampling stage may raise anything
-            feed.cache.cut(0)
+            feed.state.rewind(0)
             generation.fail(error)
 
 
@@ -171,13 +173,13 @@ def _leaves(generation: Generation) -> bool:
     return generation.done or generation.pause_if_unread()
 
 
-def _unread(generation: Generation, cache: KVCache) -> int:
-    return len(generation.history) - len(cache.tokens)
+def _unread(generation: Generation, state: SequenceState) -> int:
+    return len(generation.history) - len(state.tokens)
 
 
-def _prompt_piece(generation: Generation, cache: KVCache, most: int) -> Feed:
-    done, total = len(cache.tokens), len(generation.history)
+def _prompt_piece(generation: Generation, state: SequenceState, most: int) -> Feed:
+    done, total = len(state.tokens), len(generation.history)
     if total - generation.cached_tokens > BATCH_TOKENS:
         log.debug("reading the prompt: %d of %d tokens", done, total)
     piece = generation.history[done : done + most]
-    return Feed(cache, piece, int(done + len(piece) == total))
+    return Feed(state, piece, int(done + len(piece) == total))

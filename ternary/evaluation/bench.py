@@ -10,7 +10,7 @@ from ternary.engine.options import GenerationOptions
 from ternary.engine.results import Timings
 from ternary.engine.stream import Stream
 from ternary.kernels import memory
-from ternary.kernels.program import Program
+from ternary.kernels.program import Call, Program
 
 _BANDWIDTH_BYTES = 512 << 20
 
@@ -21,7 +21,7 @@ class Measurement:
     depth: int
     tokens_per_second: float  # the mean over repetitions
     deviation: float
-    gigabytes_per_second: float | None  # weights and KV cache read, for generation
+    gigabytes_per_second: float | None  # weights and sequence state read, for generation
 
 
 def read_bandwidth(model: LoadedModel) -> float:
@@ -29,7 +29,7 @@ def read_bandwidth(model: LoadedModel) -> float:
     engine, data = model.engine(), memory.zeros(_BANDWIDTH_BYTES)
     data[:] = 1
     program = Program(engine.pool, 1)
-    program.add("stream", {}, input=data, size=len(data))
+    program.add(Call("stream", {}), [], input=data, size=len(data))
 
     def seconds() -> float:
         started = time.perf_counter()
@@ -47,8 +47,7 @@ def measure_prompt(model: LoadedModel, tokens: int, depth: int, repetitions: int
 def measure_generation(model: LoadedModel, tokens: int, depth: int, repetitions: int) -> Measurement:
     # The first token comes from the prompt's pass, so one more gives `tokens` timed passes.
     rates = [timings.tokens_per_second for timings in _repeat(model, depth, 1, tokens + 1, repetitions)]
-    shape = model.config.attention
-    cached = (depth + tokens / 2) * shape.layers * shape.kv_heads * shape.head_size * 4
+    cached = model.config.memory_bytes(depth + tokens // 2)
     rate = statistics.fmean(rates)
     read = rate * (model.weights.bytes_per_token + cached) / 1e9
     return Measurement(f"tg{tokens}", depth, rate, statistics.pstdev(rates), read)

@@ -58,17 +58,15 @@ def measure_perplexity(
     if other and (other.config.vocabulary != model.config.vocabulary or other.ids(text) != ids):
         raise TernaryError(f"{other.file.path.name} has another vocabulary, so the two models cannot be compared")
     windows = _windows(len(ids), size, chunks, stride)
-    caches = [each.engine().model.new_cache(size) for each in models]
+    states = [each.engine().model.new_state() for each in models]
     moments, values, scored_bytes, compared = np.zeros(3), [], 0, np.zeros(3)
     for start, first in windows:
         window = ids[start : start + size]
         if tokenizer.adds_bos and tokenizer.bos_id is not None:
             window[0] = tokenizer.bos_id
-        for cache in caches:
-            cache.cut(0)
-        states = [hidden_states(m.engine(), c, window[:-1], first - 1) for m, c in zip(models, caches, strict=True)]
+        pieces = [hidden_states(m.engine(), s, window[:-1], first - 1) for m, s in zip(models, states, strict=True)]
         losses: list[float] = []
-        for hidden, *others in zip(*states, strict=True):
+        for hidden, *others in zip(*pieces, strict=True):
             targets = window[first + len(losses) :]
             if other is None:
                 losses += [-logprob for logprob, _ in judge(model.engine(), hidden, targets)]

@@ -10,8 +10,9 @@ import numpy as np
 
 from ternary.engine.thread import Engine
 from ternary.errors import ContextError, TernaryError
-from ternary.model.graph import BATCH_TOKENS, Feed, KVCache
+from ternary.model.graph import BATCH_TOKENS, Feed
 from ternary.model.head import HEAD_ROWS
+from ternary.model.state import SequenceState
 from ternary.sampling.probabilities import log_softmax
 
 T = TypeVar("T")
@@ -35,12 +36,16 @@ def check_fits(engine: Engine, tokens: int) -> None:
         raise ContextError(f"{tokens} tokens are more than the context of {engine.model.context} (-c, n_ctx)")
 
 
-def hidden_states(engine: Engine, cache: KVCache, ids: Sequence[int], first: int) -> Iterator[np.ndarray]:
-    """Add `ids` to the cache, and give the hidden states of ids[first:], a few rows at a time."""
-    for start in range(0, len(ids), BATCH_TOKENS):
+def hidden_states(
+    engine: Engine, state: SequenceState, ids: Sequence[int], first: int, kept: int = 0
+) -> Iterator[np.ndarray]:
+    """Make `state` hold `ids`, whose first `kept` it starts with. Gives the hidden states of ids[first:], in pieces."""
+    if len(state.tokens) > kept:
+        engine.call(partial(state.rewind, kept))
+    for start in range(len(state.tokens), len(ids), BATCH_TOKENS):
         piece = ids[start : start + BATCH_TOKENS]
         wanted = min(len(piece), max(0, start + len(piece) - first))
-        hidden = engine.call(partial(engine.model.forward, [Feed(cache, piece, wanted)]))
+        hidden = engine.call(partial(engine.model.forward, [Feed(state, piece, wanted)]))
         yield from (hidden[row : row + HEAD_ROWS] for row in range(0, wanted, HEAD_ROWS))
 
 
@@ -57,7 +62,7 @@ def map_logits(engine: Engine, hidden: np.ndarray, function: Callable[[int, np.n
 def all_logits(engine: Engine, ids: list[int]) -> np.ndarray:
     check_fits(engine, len(ids))
     out, done = np.empty((len(ids), engine.head.vocabulary), np.float32), 0
-    for hidden in hidden_states(engine, engine.model.new_cache(len(ids)), ids, 0):
+    for hidden in hidden_states(engine, engine.model.new_state(), ids, 0):
         map_logits(engine, hidden, out[done:].__setitem__)
         done += len(hidden)
     return out
@@ -75,14 +80,16 @@ def score(engine: Engine, context: list[int], continuations: list[list[int]]) ->
         raise TernaryError("the context is empty, and this model has no start-of-text token to score from")
     longest = len(context) + max([1, *map(len, continuations)]) - 1
     check_fits(engine, longest)
-    cache = engine.model.new_cache(longest)
-    (last,) = hidden_states(engine, cache, context, len(context) - 1)
+    state = engine.model.new_state()
+    state.marks = [len(context)]
+    (last,) = hidden_states(engine, state, context, len(context) - 1)
     opening, favourite = map_logits(engine, last, lambda _, logits: (log_softmax(logits), logits.argmax()))[0]
 
     def later_states() -> Iterator[tuple[np.ndarray, int]]:
         for ids in continuations:
-            cache.cut(len(context))
-            yield from zip(chain.from_iterable(hidden_states(engine, cache, ids[:-1], 0)), ids[1:], strict=True)
+            if len(ids) > 1:
+                hidden = hidden_states(engine, state, context + ids[:-1], first=len(context), kept=len(context))
+                yield from zip(chain.from_iterable(hidden), ids[1:], strict=True)
 
     def verdicts() -> Iterator[tuple[float, bool]]:
         """Short continuations share their reading of the head."""

@@ -9,11 +9,11 @@ import numpy as np
 from ternary.engine.thread import Engine
 from ternary.errors import TernaryError
 from ternary.evaluation.scores import check_fits
-from ternary.model.graph import BATCH_TOKENS, Feed, KVCache
+from ternary.model.graph import BATCH_TOKENS, Feed
 from ternary.model.head import check_finite
 
 Pooling = Literal["mean", "last"]
-_EMBED_SEQUENCES = 16  # in one pass; each needs a cache
+_EMBED_SEQUENCES = 16  # in one pass; each needs a state
 
 
 def embed(engine: Engine, texts: list[list[int]], pooling: Pooling, normalize: bool) -> np.ndarray:
@@ -21,18 +21,21 @@ def embed(engine: Engine, texts: list[list[int]], pooling: Pooling, normalize: b
         raise TernaryError(f"pooling must be 'mean' or 'last', not {pooling!r}")
     if not all(texts):
         raise TernaryError(f"text {texts.index([])} is empty, so it has no vector")
-    longest = max(map(len, texts), default=0)
-    check_fits(engine, longest)
+    check_fits(engine, max(map(len, texts), default=0))
     vectors = np.zeros((len(texts), engine.model.config.width))
-    caches: list[KVCache] = []
+    states = [engine.model.new_state() for _ in range(min(len(texts), _EMBED_SEQUENCES))]
+
+    def forward(feeds: list[Feed], starts: list[int]) -> np.ndarray:
+        for feed, start in zip(feeds, starts, strict=True):
+            feed.state.rewind(start)  # the later pieces of a long text come first in their batch, and keep their state
+        return engine.model.forward(feeds)
+
     for batch in _batches(texts):
-        caches += [engine.model.new_cache(longest) for _ in range(len(batch) - len(caches))]
         feeds = []
-        for cache, (index, start, stop) in zip(caches, batch, strict=False):
-            cache.cut(start)  # the later pieces of a long text come first in their batch, so they keep their cache
+        for state, (index, start, stop) in zip(states, batch, strict=False):
             wanted = stop - start if pooling == "mean" else int(stop == len(texts[index]))
-            feeds.append(Feed(cache, texts[index][start:stop], wanted))
-        hidden = engine.call(partial(engine.model.forward, feeds))
+            feeds.append(Feed(state, texts[index][start:stop], wanted))
+        hidden = engine.call(partial(forward, feeds, [start for _, start, _ in batch]))
         for (index, _, _), rows in zip(batch, np.split(hidden, np.cumsum([f.wanted for f in feeds])), strict=False):
             vectors[index] += rows.sum(axis=0, dtype=np.float64) / (len(texts[index]) if pooling == "mean" else 1)
     if normalize:

@@ -8,31 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ternary.kernels import memory, records
-from ternary.kernels.program import Norm, Program
-from ternary.kernels.records import KEY_CHUNK
+from ternary.kernels.kv_layout import chunk_count, head_bytes, padded_head
+from ternary.kernels.linear import Norm
+from ternary.kernels.program import Call, Program
 
-_SPLIT_TOKENS = 16  # with more tokens than this, there is work for every thread without splitting contexts
 _PIECES_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
 class AttentionShape:
-    layers: int
     heads: int
     kv_heads: int
     head_size: int
 
     @property
-    def layer_bytes(self) -> int:
-        return self.kv_heads * records.head_bytes(self.head_size)
-
-    @property
     def chunk_bytes(self) -> int:
-        """The cache is chunk by chunk, so the memory that a short sequence touches is all at its start."""
-        return self.layers * self.layer_bytes
-
-    def cache_bytes(self, positions: int) -> int:
-        return -(-positions // KEY_CHUNK) * self.chunk_bytes
+        """One layer's part of a chunk of the cache."""
+        return self.kv_heads * head_bytes(self.head_size)
 
 
 @dataclass(frozen=True)
@@ -42,33 +34,38 @@ class Rope:
     magnitude: float = 1.0
 
 
-class Run(NamedTuple):
+class AttentionRun(NamedTuple):
     """Consecutive rows of a batch that continue one sequence."""
 
-    cache: int  # address
+    chunks: np.ndarray  # the addresses of its cache's chunks
     position: int
     tokens: int
 
 
-class Attention:
+class AttentionKernels:
+    """Serves any number of layers of one shape, which share their buffers and each chunk of a cache."""
+
     def __init__(self, shape: AttentionShape, rope: Rope, capacity: int, context: int, threads: int) -> None:
+        assert shape.heads <= records.MAX_HEADS and shape.head_size <= records.MAX_HEAD_SIZE
         self._shape, self._rope, self._threads = shape, rope, threads
-        size, padded = shape.head_size, records.padded_head(shape.head_size)
+        size, padded = shape.head_size, padded_head(shape.head_size)
         self.q, self.out = (memory.rows(capacity, shape.heads * size) for _ in range(2))
         self.k, self.v = (memory.rows(capacity, shape.kv_heads * size) for _ in range(2))
-        self.queries = memory.zeros((capacity, shape.heads, padded), np.float32)
+        self._queries = memory.zeros((capacity, shape.heads, padded), np.float32)
         self._angles = memory.zeros((capacity, 3, padded), np.float32)
-        self._angles[:, 0] = 1  # for dimensions that do not rotate
-        self._max_chunks = -(-context // KEY_CHUNK)
-        self._partials = memory.zeros(_SPLIT_TOKENS * shape.heads * self._max_chunks * records.partial_bytes(size))
+        self._angles[:, 0] = 1  # for dimensions that do not turn
+        self._context = context
+        partials = chunk_count(context) * records.SPLIT_TOKENS * shape.heads
+        self._partials = memory.zeros(partials * records.partial_bytes(size))
         self._batch = memory.zeros(1, records.BATCH)
+        self._runs: Sequence[AttentionRun] = ()
         self._spans = self._pieces = np.empty(0, records.SPAN)
 
     def record_store(self, program: Program, layer: int, q_norm: Norm | None, k_norm: Norm | None) -> None:
-        """Rotate q and k, and add k and v to the caches."""
+        """Turn q and k by RoPE, and add k and v to the caches."""
         program.add(
-            "rotate",
-            {"head_size": self._shape.head_size},
+            Call("rope_and_store", {"head_size": self._shape.head_size}),
+            [self._queries],
             **self._common(layer),
             q=self.q,
             q_stride=self.q.strides[0],
@@ -86,36 +83,45 @@ class Attention:
     def record_attend(self, program: Program, layer: int) -> None:
         for kernel in ("attend", "merge"):
             program.add(
-                kernel,
-                {"head_size": self._shape.head_size},
+                Call(kernel, {"head_size": self._shape.head_size}),
+                [self.out, self._partials],
                 **self._common(layer),
                 out=self.out,
                 out_stride=self.out.strides[0],
                 partials=self._partials,
-                max_chunks=self._max_chunks,
             )
 
-    def plan(self, runs: Sequence[Run]) -> None:
-        """Describe the batch that the next steps will see."""
-        shape = self._shape
+    def plan(self, runs: Sequence[AttentionRun]) -> None:
+        """Describe the batch that the next pass will see."""
+        for chunks, position, count in runs:
+            assert position + count <= self._context and chunk_count(position + count) <= len(chunks)
+        self._set_angles([run.position + index for run in runs for index in range(run.tokens)])
+        self._cut_into_pieces(runs)
+
+    def narrow(self, rows: Sequence[int], wanted: Sequence[int]) -> None:
+        """Between storing and attending: go on with only these rows, the last `wanted` of each run."""
+        self._queries[: len(rows)] = self._queries[rows]
+        ends = zip(self._runs, wanted, strict=True)
+        self._cut_into_pieces([AttentionRun(run.chunks, run.position + run.tokens - n, n) for run, n in ends])
+
+    def _cut_into_pieces(self, runs: Sequence[AttentionRun]) -> None:
+        shape, self._runs = self._shape, runs
         span_tokens = max(1, records.SPAN_QUERIES * shape.kv_heads // shape.heads)
         spans, row = [], 0
-        for cache, position, count in runs:
+        for chunks, position, count in runs:
             for start in range(0, count, span_tokens):
-                size = min(span_tokens, count - start)
-                spans.append(
-                    (row + start, size, position + start, cache, 0, -(-(position + start + size) // KEY_CHUNK))
-                )
+                size, first = min(span_tokens, count - start), position + start
+                spans.append((row + start, size, first, memory.address(chunks), 0, chunk_count(first + size)))
             row += count
         pieces = spans
-        if row <= _SPLIT_TOKENS and self._threads > 1:
+        if row <= records.SPLIT_TOKENS and self._threads > 1:
             length = -(-sum(span[-1] for span in spans) * shape.kv_heads // (_PIECES_PER_THREAD * self._threads))
             pieces = [(*span[:4], c, min(c + length, span[-1])) for span in spans for c in range(0, span[-1], length)]
         self._spans, self._pieces = np.array(spans, records.SPAN), np.array(pieces, records.SPAN)
         split = len(pieces) > len(spans)
         self._batch[0] = memory.address(self._spans), len(spans), memory.address(self._pieces), len(pieces), split
 
-    def set_positions(self, positions: Sequence[int]) -> None:
+    def _set_angles(self, positions: Sequence[int]) -> None:
         rope, pairs = self._rope, len(self._rope.frequencies)
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)
         if rope.adjacent:
@@ -129,9 +135,8 @@ class Attention:
         shape = self._shape
         return {
             "batch": self._batch,
-            "queries": self.queries,
+            "queries": self._queries,
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,
-            "layer_offset": layer * shape.layer_bytes,
-            "chunk_stride": shape.chunk_bytes,
+            "layer": layer,
         }

@@ -135,13 +135,13 @@ class PackedMatrix:
 
 @dataclass(frozen=True)
 class DenseMatrix:
-    """Float weights, used where the file's mapping holds them."""
+    """Float weights, row by row as files hold them."""
 
     kind: str  # F32, F16 or BF16
     rows: int
     columns: int
     data: np.ndarray
-    file: int = -1  # with `file_offset`, where single rows can be read without making their pages resident
+    file: int = -1  # with `file_offset`, where picked rows are read from, in place of `data`
     file_offset: int = 0
     scale: float = 1.0
 

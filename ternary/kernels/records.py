@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-from ggufio.types import round_up
+from ternary.kernels.kv_layout import padded_head
 
 CACHE_LINE = 128  # Apple's, and the pair that x86 fetches together
 
@@ -15,11 +15,11 @@ MAX_HEADS = 256
 PRIVATE_BYTES = 1 << 18  # a lone token's quantized activations
 WORK_BYTES = 7 << 18
 
-KEY_CHUNK = 128  # positions under one softmax; fixed, so that results do not depend on how work is split
 SPAN_QUERIES = 64
+SPLIT_TOKENS = 16  # with more tokens than this, there is work for every thread without splitting contexts
 PARTIAL_HEADER = 64  # a partial attention result is its maximum and its sum, then its values
-SEGMENT_BYTES = 16  # beside each segment of quantized activations: int32 offset, float scale, float sum
 TOKEN_TILE = 4
+TOKEN_PADDING = 32  # table kernels read rounded tokens in tiles of up to this many
 EVEN_SHARE = 1024  # a thread's `share` when it does as much as the others
 
 
@@ -46,25 +46,27 @@ CONTROL = np.dtype(
         "itemsize": 3 * CACHE_LINE,
     }
 )
+ARGUMENTS_OFFSET, _CLAIMED_OFFSET = 16, 2 * CACHE_LINE
 # Every argument record starts with `tokens`, so that one assignment sets it for a whole program.
 STEP = np.dtype(
     {
         "names": ["kernel", "barrier", "tokens", "claimed"],
         "formats": ["i8"] * 4,
-        "offsets": [0, 8, 16, 2 * CACHE_LINE],
+        "offsets": [0, 8, ARGUMENTS_OFFSET, _CLAIMED_OFFSET],
         "itemsize": 3 * CACHE_LINE,
     }
 )
-ARGUMENTS_OFFSET = 16
 
 # Consecutive tokens of one sequence, and the range of key chunks that they attend to in one piece of work.
-SPAN = _record("row count position cache first_chunk stop_chunk")
+# `chunks` is the address of the list of that sequence's chunks' addresses.
+SPAN = _record("row count position chunks first_chunk stop_chunk")
+# Beside each group of rounded activations: what a sum over codes must start from to become one over code - zero,
+# the activations' scale, and their sum.
+SEGMENT = np.dtype({"names": ["offset", "scale", "sum"], "formats": ["i4", "f4", "f4"], "itemsize": 16})
 
 _PRODUCT = "tokens input input_stride out out_stride combine weights rows columns"
 _PACKED = _record(f"{_PRODUCT} row_scales segments picks")
-_ATTENTION = _record(
-    "tokens batch queries out out_stride partials max_chunks heads kv_heads layer_offset chunk_stride",
-)
+_ATTENTION = _record("tokens batch queries heads kv_heads layer out out_stride partials")
 ARGUMENTS = {
     "executor": CONTROL,
     "normalize": _record("tokens input input_stride columns norm out out_stride", "epsilon"),
@@ -73,26 +75,19 @@ ARGUMENTS = {
     "register_tables": _PACKED,
     "memory_tables": _PACKED,
     "dense": _record(f"{_PRODUCT} picks read file file_offset", "scale"),
-    "rotate": _record(
-        "tokens batch q q_stride k v kv_stride q_norm k_norm angles pair_distance queries heads kv_heads "
-        "layer_offset chunk_stride",
+    "rope_and_store": _record(
+        "tokens batch queries heads kv_heads layer q q_stride k v kv_stride q_norm k_norm angles pair_distance",
         "epsilon query_scale",
     ),
     "attend": _ATTENTION,
     "merge": _ATTENTION,
     "stream": _record("tokens input size"),
 }
+assert all(
+    ARGUMENTS_OFFSET + record.itemsize <= _CLAIMED_OFFSET for record in ARGUMENTS.values() if record is not CONTROL
+)
 # What changes from pass to pass in attention: whole spans, and the same spans cut into pieces of work.
 BATCH = _record("spans span_count pieces piece_count split")
-
-
-def padded_head(head_size: int) -> int:
-    return round_up(head_size, 64)
-
-
-def head_bytes(head_size: int) -> int:
-    """One KV head's keys and values for a chunk of positions."""
-    return 2 * KEY_CHUNK * (head_size + padded_head(head_size))
 
 
 def partial_bytes(head_size: int) -> int:

@@ -1,228 +1,154 @@
 """A model's graph and dimensions, from a GGUF's metadata. Whatever would give wrong text is refused here by name."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ggufio import GGUFFile
+from ggufio import GGUFFile, StringArray, Tensor
 from ternary.errors import TernaryError
 from ternary.kernels import records
-from ternary.kernels.attention import AttentionShape, Rope
-from ternary.kernels.records import Combine
+from ternary.model.architectures import ACTIVATION_KEY, ARCHITECTURES, Outline
+from ternary.model.keys import Keys
+from ternary.model.layers.base import Block, Layer, Shapes
 
 MAX_CONTEXT = 1 << 20
-_MAX_LAYERS = 1024
+_MAX_BLOCKS = 1024
 _MAX_VOCABULARY = 1 << 22
 # Our converter sets it for a model trained on one int8 scale per token. I2_S implies that; block types do not.
 BITNET_KEY = "general.bitnet_activations"
-EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+EMBEDDING, FINAL_NORM, HEAD = "token_embd.weight", "output_norm.weight", "output.weight"
 
-
-@dataclass(frozen=True)
-class Architecture:
-    gate: Combine = Combine.SILU_GATE
-    adjacent_rope: bool = False
-    sub_norms: bool = False
-    head_norms: bool = False
-
-
-_B158 = Architecture(gate=Combine.RELU2_GATE, sub_norms=True)
-ARCHITECTURES = {
-    "llama": Architecture(adjacent_rope=True),
-    "bitnet": Architecture(sub_norms=True),
-    "bitnet-b1.58": _B158,
-    "bitnet-25": _B158,
-    "qwen3": Architecture(head_norms=True),
+# Keys that change the graph, with the values at which they do not.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.rope_pattern": (True,),
+    "attention.shared_kv_layers": (0,),
+    "attention.temperature_scale": (0,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (1, 0),
+    "expert_count": (0,),
+    "expert_shared_count": (0,),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (1, 0),
+    "n_deepstack_layers": (0,),
+    "num_loops": (1,),
+    "pooling_type": (0,),
+    "residual_scale": (1, 0),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "ssm.dt_b_c_rms": (False,),
+    "swin_norm": (False,),
+    "use_parallel_residual": (False,),
 }
-# Keys that change the graph, with the value at which they do not.
-_NEUTRAL = {
-    "attention.causal": True,
-    "pooling_type": 0,
-    "expert_count": 0,
-    "attention.clamp_kqv": 0,
-    "attention.max_alibi_bias": 0,
-    "attention.scale": 0,
-    "attn_logit_softcapping": 0,
-    "final_logit_softcapping": 0,
-    "rope.scaling.yarn_log_multiplier": 0,
-    "rope.scaling.alpha": 0,
-}
+_HARMLESS = [
+    # They only describe.
+    *["classifier.output_labels", "rope.scaling.finetuned", "tensor_data_layout", "vocab_size_unpadded"],
+    # For images, encoders and LayerNorm.
+    *["rope.dimension_sections", "rope.section_order", "decoder_start_token_id", "attention.layer_norm_epsilon"],
+    # For sliding windows, which are refused unless they cover the context.
+    *["attention.sliding_window_pattern", "rope.freq_base_swa"],
+    # For experts, which are refused.
+    *["expert_used_count", "expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_gating_func"],
+    *["expert_group_count", "expert_group_used_count", "expert_weights_scale", "expert_weights_norm"],
+    "leading_dense_block_count",
+]
 
 
 @dataclass(frozen=True)
 class Config:
     name: str
-    architecture: Architecture
     width: int
-    ffn: int
     vocabulary: int
     context: int
-    attention: AttentionShape
-    rope: Rope
     epsilon: float
+    blocks: tuple[Block, ...]
+    draft_blocks: int  # they follow the others in the file, and are not run
     bitnet_activations: bool  # trained on activations with one int8 scale per token
     repairs: tuple[str, ...]
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the graph needs, in the order that it reads them."""
-        shape, width = self.attention, self.width
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        layer: dict[str, tuple[int, ...]] = {
-            "attn_norm": (width,),
-            "attn_q": (queries, width),
-            "attn_k": (keys, width),
-            "attn_v": (keys, width),
-            "attn_output": (width, queries),
-            "ffn_norm": (width,),
-            "ffn_gate": (self.ffn, width),
-            "ffn_up": (self.ffn, width),
-            "ffn_down": (width, self.ffn),
-        }
-        if self.architecture.sub_norms:
-            layer |= {"attn_sub_norm": (queries,), "ffn_sub_norm": (self.ffn,)}
-        if self.architecture.head_norms:
-            layer |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
-        layers = {f"blk.{index}.{part}.weight": size for index in range(shape.layers) for part, size in layer.items()}
-        return {EMBEDDING: (self.vocabulary, width), **layers, "output_norm.weight": (width,)}
+    def layers(self) -> Iterator[tuple[str, Layer]]:
+        """Each with the prefix of its tensors' names."""
+        return ((f"blk.{number}.", layer) for number, block in enumerate(self.blocks) for layer in block)
 
+    def parameter_shapes(self) -> Shapes:
+        """Every tensor that is not a matrix."""
+        shapes = {prefix + name: shape for prefix, layer in self.layers() for name, shape in layer.parameters().items()}
+        return shapes | {FINAL_NORM: (self.width,)}
 
-def scale_name(matrix: str) -> str:
-    return matrix.removesuffix("weight") + "scale"
+    def is_draft(self, tensor_name: str) -> bool:
+        numbers = range(len(self.blocks), len(self.blocks) + self.draft_blocks)
+        return any(tensor_name.startswith(f"blk.{number}.") for number in numbers)
 
-
-class _Keys:
-    """One architecture's metadata, checked as it is read."""
-
-    def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
-        self.prefix = architecture + "."
-        self.values = {key.removeprefix(self.prefix): v for key, v in metadata.items() if key.startswith(self.prefix)}
-
-    def integer(self, key: str, most: int, default: int | None = None) -> int:
-        value = self.values.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self.refusal(key, f"an integer from 1 to {most}")
-        return value
-
-    def real(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(key, default)
-        if not isinstance(value, int | float) or not 1e-30 < value < 1e30:
-            raise self.refusal(key, "a positive number")
-        return float(value)
-
-    def is_unset(self, key: str, neutral: object) -> bool:
-        value = self.values.get(key, neutral)
-        return np.isscalar(value) and value == neutral
-
-    def refusal(self, key: str, expected: str) -> TernaryError:
-        if key not in self.values:
-            return TernaryError(f"the file's metadata lacks {self.prefix}{key}")
-        found = " ".join(repr(self.values[key]).split())[:60]
-        return TernaryError(f"{self.prefix}{key} is {found}, but only {expected} is supported")
+    def memory_bytes(self, positions: int) -> int:
+        """What one sequence of this length takes."""
+        return sum(layer.memory_bytes(positions) for _, layer in self.layers())
 
 
 def read_config(file: GGUFFile) -> Config:
-    """Raises TernaryError unless the file's metadata and tensor shapes describe a model that can run."""
-    metadata, name = file.metadata, file.metadata.get("general.architecture")
+    """Raises TernaryError unless the file's metadata describes a model that can run."""
     if not file.tensors:
         raise TernaryError("the file has no tensors; if it is a vocabulary, only `ternary tokenize` can use it")
+    return _read(file.metadata, file.tensors)
+
+
+def tensor_shapes(metadata: Mapping[str, Any]) -> Shapes:
+    """Every tensor that a file with this metadata must have, block by block. The head is optional."""
+    config = _read(metadata, {})
+    shapes: Shapes = {EMBEDDING: (config.vocabulary, config.width)}
+    for prefix, layer in config.layers():
+        shapes |= {prefix + name: shape for name, shape in layer.parameters().items()}
+        shapes |= {f"{prefix}{name}.weight": shape for name, shape in layer.matrices().items()}
+    return shapes | {FINAL_NORM: (config.width,)}
+
+
+def _read(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
+    name = metadata.get("general.architecture")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise TernaryError(f"the architecture {str(name)[:60]!r} is not supported, only {', '.join(ARCHITECTURES)}")
-    if rotation := next((key for key in metadata if key.startswith("prism.hadamard.")), None):
-        raise TernaryError(f"the model needs rotated activations ({rotation!r}), which are not supported")
-    keys, architecture, repairs = _Keys(metadata, name), ARCHITECTURES[name], []
-    for key, neutral in _NEUTRAL.items():
-        if not keys.is_unset(key, neutral):
-            raise keys.refusal(key, repr(neutral))
-    context = keys.integer("context_length", 2**32)
-    if not keys.is_unset("attention.sliding_window", 0) and keys.integer("attention.sliding_window", 2**32) < context:
-        raise keys.refusal("attention.sliding_window", "attention over the whole context")
-    if EMBEDDING not in file.tensors:
+    Keys(metadata, "prism.hadamard").refuse_unread()
+    keys = Keys(metadata, name)
+    for key, values in _NEUTRAL.items():
+        keys.choice(key, values, values[0])
+    if tensors and EMBEDDING not in tensors:
         raise TernaryError(f"the file lacks the tensor {EMBEDDING}")
-    vocabulary = keys.integer("vocab_size", _MAX_VOCABULARY, file.tensors[EMBEDDING].shape[0])
-    if architecture is _B158 and vocabulary == 32002 and str(metadata.get("tokenizer.ggml.model")) == "llama":
-        architecture = ARCHITECTURES["bitnet"]
-        repairs.append(f"a 1bitLLM model labelled {name} runs with its own SiLU gate")
-    width = keys.integer("embedding_length", records.MAX_WIDTH)
-    attention = _read_attention(keys, width)
+    vocabulary = keys.integer("vocab_size", _MAX_VOCABULARY, tensors[EMBEDDING].shape[0] if tensors else None)
+    width, blocks = keys.integer("embedding_length", records.MAX_WIDTH), keys.integer("block_count", _MAX_BLOCKS)
+    keys.choice("embedding_length_out", (width, 0), width)
+    draft_blocks = keys.integer("nextn_predict_layers", blocks - 1, 0, least=0)
+    repairs = _settle_bitnet_gate(metadata, keys, name, vocabulary)
     config = Config(
         name=name,
-        architecture=architecture,
         width=width,
-        ffn=keys.integer("feed_forward_length", records.MAX_WIDTH),
         vocabulary=vocabulary,
-        context=context,
-        attention=attention,
-        rope=_read_rope(keys, attention.head_size, context, architecture.adjacent_rope),
+        context=keys.integer("context_length", 2**32),
         epsilon=keys.real("attention.layer_norm_rms_epsilon"),
-        bitnet_activations=architecture.sub_norms or metadata.get(BITNET_KEY) is True,
-        repairs=tuple(repairs),
+        blocks=tuple(ARCHITECTURES[name](Outline(keys, tensors, width, blocks - draft_blocks))),
+        draft_blocks=draft_blocks,
+        bitnet_activations=name.startswith("bitnet") or metadata.get(BITNET_KEY) is True,
+        repairs=repairs,
     )
-    _check_tensors(file, config)
-    if ROPE_FACTORS in file.tensors:
-        factors = file.tensors[ROPE_FACTORS].floats()
-        if not (factors > 0).all():
-            raise TernaryError(f"tensor {ROPE_FACTORS} is corrupt: it has a factor that is not positive")
-        config = replace(config, rope=replace(config.rope, frequencies=config.rope.frequencies / factors))
+    keys.pass_over(_HARMLESS)
+    keys.refuse_unread()
     return config
 
 
-def _read_attention(keys: _Keys, width: int) -> AttentionShape:
-    heads = keys.integer("attention.head_count", records.MAX_HEADS)
-    kv_heads = keys.integer("attention.head_count_kv", heads, heads)
-    if heads % kv_heads:
-        raise keys.refusal("attention.head_count_kv", f"a divisor of the {heads} heads")
-    largest = min(records.MAX_HEAD_SIZE, records.MAX_WIDTH // heads)
-    if "attention.key_length" not in keys.values and not 0 < width // heads <= largest:
-        raise keys.refusal("attention.head_count", f"a head size from 1 to {largest}")
-    head_size = keys.integer("attention.key_length", largest, width // heads)
-    if not keys.is_unset("attention.value_length", head_size):
-        raise keys.refusal("attention.value_length", f"the key length, {head_size},")
-    return AttentionShape(keys.integer("block_count", _MAX_LAYERS), heads, kv_heads, head_size)
+def _settle_bitnet_gate(metadata: Mapping[str, Any], keys: Keys, name: str, vocabulary: int) -> tuple[str, ...]:
+    """Converters give the two BitNet families each other's labels. Their vocabularies tell them apart."""
+    if ACTIVATION_KEY in keys or not name.startswith("bitnet"):
+        return ()
+    if name != "bitnet" and vocabulary == 32002 and str(metadata.get("tokenizer.ggml.model")) == "llama":
+        keys.assume(ACTIVATION_KEY, "silu")
+        return (f"a 1bitLLM model labelled {name} runs with its own SiLU gate",)
+    # Our own converter labels a checkpoint by the gate in its config.json.
+    is_ours = metadata.get(BITNET_KEY) is True and "attention.key_length" in keys and "general.type" not in metadata
+    if name == "bitnet" and not is_ours and _has_llama3_vocabulary(metadata, vocabulary):
+        keys.assume(ACTIVATION_KEY, "relu2")
+        return ("a BitNet-b1.58-2B-4T model labelled bitnet runs with its own ReLU² gate",)
+    return ()
 
 
-def _read_rope(keys: _Keys, head_size: int, context: int, adjacent: bool) -> Rope:
-    dimensions = keys.integer("rope.dimension_count", head_size, head_size)
-    if dimensions % 2:
-        raise keys.refusal("rope.dimension_count", "an even number")
-    base, pairs = keys.real("rope.freq_base", 10000.0), np.arange(dimensions // 2)
-    if base <= 1:
-        raise keys.refusal("rope.freq_base", "a number above 1")
-    frequencies, magnitude = base ** (-2 * pairs / dimensions), keys.real("rope.scaling.attn_factor", 1.0)
-    scaling = str(keys.values.get("rope.scaling.type", "linear"))
-    if scaling not in ("none", "linear", "yarn"):
-        raise keys.refusal("rope.scaling.type", "none, linear or yarn")
-    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in keys.values else "rope.scale_linear"
-    factor = 1.0 if scaling == "none" or keys.is_unset(factor_key, 0) else keys.real(factor_key)
-    if scaling != "yarn":
-        return Rope(frequencies / factor, adjacent, magnitude)
-    for key in ("rope.scaling.yarn_ext_factor", "rope.scaling.yarn_attn_factor"):
-        if not keys.is_unset(key, 1):
-            raise keys.refusal(key, "1")
-    original = keys.integer("rope.scaling.original_context_length", 2**32, context)
-
-    def pair_turning(times: float) -> float:
-        return dimensions * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
-
-    low = max(0, math.floor(pair_turning(keys.real("rope.scaling.yarn_beta_fast", 32.0))))
-    high = min(dimensions - 1, math.ceil(pair_turning(keys.real("rope.scaling.yarn_beta_slow", 1.0))))
-    stretched = np.clip((pairs - low) / max(high - low, 1e-3), 0, 1)
-    magnitude *= 1 + 0.1 * math.log(max(factor, 1))
-    return Rope(frequencies * (1 - stretched + stretched / factor), adjacent, magnitude)
-
-
-def _check_tensors(file: GGUFFile, config: Config) -> None:
-    required = config.tensor_shapes()
-    known = {**required, HEAD: required[EMBEDDING], ROPE_FACTORS: (len(config.rope.frequencies),)}
-    known |= {scale_name(name): (1,) for name, shape in known.items() if len(shape) == 2 and name != EMBEDDING}
-    for name, tensor in file.tensors.items():
-        if name not in known:
-            raise TernaryError(f"the {config.name} graph does not use the file's tensor {name!r}")
-        if tensor.problem:
-            raise TernaryError(tensor.problem)
-        if tensor.shape != known[name]:
-            raise TernaryError(f"tensor {name} has shape {tensor.shape}, but the metadata implies {known[name]}")
-    if missing := next((name for name in required if name not in file.tensors), None):
-        raise TernaryError(f"the file lacks the tensor {missing}")
+def _has_llama3_vocabulary(metadata: Mapping[str, Any], vocabulary: int) -> bool:
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    return vocabulary == 128256 or (isinstance(tokens, StringArray) and "<|begin_of_text|>" in tokens[-256:])

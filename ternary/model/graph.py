@@ -1,120 +1,94 @@
-"""The transformer: its graph, recorded once, and the one forward pass that everything else uses."""
+"""The model's graph, recorded once, and the one forward pass that everything else uses."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from ternary.errors import TernaryError
 from ternary.kernels import memory
-from ternary.kernels.attention import Attention, AttentionShape, Run
+from ternary.kernels.linear import Norm, normalize
 from ternary.kernels.pool import Pool
-from ternary.kernels.program import Product, Program
-from ternary.kernels.records import Combine
-from ternary.model.config import Config
+from ternary.kernels.program import Program
+from ternary.model.config import FINAL_NORM, Config
+from ternary.model.layers.base import BlockWeights, Extension, Layer, Limits
+from ternary.model.state import SequenceState
 from ternary.model.weights import Weights
 
 BATCH_TOKENS = 256  # in one pass
 
 
-class KVCache:
-    """One sequence's keys and values. It takes memory only as it fills."""
-
-    def __init__(self, shape: AttentionShape, capacity: int) -> None:
-        self._shape, self.capacity = shape, capacity
-        self._data = memory.zeros(shape.cache_bytes(capacity))
-        self.address = memory.address(self._data)
-        self.tokens: list[int] = []
-
-    def cut(self, length: int) -> None:
-        del self.tokens[length:]
-
-    def shared_prefix(self, tokens: Sequence[int]) -> int:
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        return next((index for index, (own, other) in pairs if own != other), min(len(self.tokens), len(tokens)))
-
-    def copy_prefix(self, source: "KVCache", length: int) -> None:
-        if source is not self:
-            size = self._shape.cache_bytes(length)
-            self._data[:size] = source._data[:size]
-        self.tokens = source.tokens[:length]
-
-
 class Feed(NamedTuple):
     """New tokens for one sequence. The hidden states of the last `wanted` of them are returned."""
 
-    cache: KVCache
+    state: SequenceState
     tokens: Sequence[int]
     wanted: int
+    guesses: int = 0  # how many of the last tokens can be rewound at no cost, until the sequence's next pass
 
 
 class Model:
     def __init__(self, config: Config, weights: Weights, pool: Pool, context: int) -> None:
         self.config, self.context, self._weights = config, context, weights
+        limits = Limits(BATCH_TOKENS, context, pool.threads)
+        self._counts = Counter(layer for block in config.blocks for layer in block)
+        self._work = {layer: layer.workspace(count, limits) for layer, count in self._counts.items()}
+        # The residual stream, and the hidden states: [tokens, D]
         self._x, self._hidden = (memory.rows(BATCH_TOKENS, config.width) for _ in range(2))
-        self._ffn = memory.rows(BATCH_TOKENS, config.ffn)
-        self._attention = Attention(config.attention, config.rope, BATCH_TOKENS, context, pool.threads)
         self.program = Program(pool, BATCH_TOKENS)
-        for layer in range(config.attention.layers):
-            self._record_layer(layer)
-        self.program.normalize(self._x, weights.norms["output_norm.weight"], self._hidden)
+        recorded = Counter[Layer]()
+        for number, block in enumerate(config.blocks):
+            own = BlockWeights(f"blk.{number}.", weights.matrices, weights.parameters, config.epsilon)
+            for layer in block:
+                if tail := layer.record(self.program, self._x, own, self._work[layer], recorded[layer]):
+                    self._tail = tail
+                recorded[layer] += 1
+        normalize(self.program, self._x, Norm(weights.parameters[FINAL_NORM], config.epsilon), self._hidden)
 
-    def _record_layer(self, layer: int) -> None:
-        program, attention, x, ffn = self.program, self._attention, self._x, self._ffn
-        q, k, v, output, gate, up, down = (
-            self._weights.matrices[f"blk.{layer}.{name}.weight"]
-            for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-        )
-        attn_norm, q_norm, k_norm, attn_sub_norm, ffn_norm, ffn_sub_norm = (
-            self._weights.norms.get(f"blk.{layer}.{name}_norm.weight")  # None where the architecture has none
-            for name in ("attn", "attn_q", "attn_k", "attn_sub", "ffn", "ffn_sub")
-        )
-
-        # x += output(attention(q(x), k(x), v(x)))
-        program.linear(x, [Product(q, attention.q), Product(k, attention.k), Product(v, attention.v)], attn_norm)
-        attention.record_store(program, layer, q_norm, k_norm)
-        self._caches_filled = len(program)
-        attention.record_attend(program, layer)
-        program.linear(attention.out, [Product(output, x, Combine.ADD)], attn_sub_norm)
-
-        # x += down(activation(gate(x)) * up(x))
-        program.linear(x, [Product(gate, ffn), Product(up, ffn, self.config.architecture.gate)], ffn_norm)
-        program.linear(ffn, [Product(down, x, Combine.ADD)], ffn_sub_norm)
-
-    def new_cache(self, capacity: int | None = None) -> KVCache:
-        return KVCache(self.config.attention, capacity or self.context)
+    def new_state(self) -> SequenceState:
+        memories = {layer: layer.new_memory(self._work[layer], count) for layer, count in self._counts.items()}
+        return SequenceState({layer: memory for layer, memory in memories.items() if memory})
 
     def forward(self, feeds: Sequence[Feed]) -> np.ndarray:
-        """Extend each cache by its tokens. Returns the wanted hidden states, after the final norm, in order."""
+        """Extend each sequence by its tokens. Returns the wanted hidden states, after the final norm, in order."""
         tokens = [token for feed in feeds for token in feed.tokens]
         # Kernels check no bounds.
         if not 0 < len(tokens) <= BATCH_TOKENS or any(
-            len(cache.tokens) + len(new) > min(cache.capacity, self.context) for cache, new, _ in feeds
+            len(f.state.tokens) + len(f.tokens) > self.context for f in feeds
         ):
             raise TernaryError("the tokens do not fit in one pass or in the context")
-        self._weights.embed(tokens, self._x)
-        runs = [Run(cache.address, len(cache.tokens), len(new)) for cache, new, _ in feeds]
-        self._attention.set_positions([run.position + index for run in runs for index in range(run.tokens)])
-        self._attention.plan(runs)
-        wanted = sum(feed.wanted for feed in feeds)
-        if wanted == len(tokens):
-            self.program.run(wanted)
-        else:
-            # Once the last layer has its keys and values, only the wanted tokens need go on.
-            self.program.run(len(tokens), stop=self._caches_filled)
-            if wanted:
-                self._keep_wanted(feeds, runs)
-                self.program.run(wanted, start=self._caches_filled)
-        for cache, new, _ in feeds:
-            cache.tokens.extend(new)
+        try:
+            self._weights.embed(tokens, self._x)
+            self._plan(feeds)
+            wanted = self._run(feeds, len(tokens))
+        except BaseException:  # their memories may be ahead of their tokens
+            for feed in feeds:
+                feed.state.rewind(0)
+            raise
+        for feed in feeds:
+            feed.state.tokens.extend(feed.tokens)
         return self._hidden[:wanted].copy()
 
-    def _keep_wanted(self, feeds: Sequence[Feed], runs: Sequence[Run]) -> None:
-        rows, tails, end = list[int](), [], 0
-        for feed, run in zip(feeds, runs, strict=True):
-            end += run.tokens
-            rows.extend(range(end - feed.wanted, end))
-            tails.append(Run(run.cache, run.position + run.tokens - feed.wanted, feed.wanted))
-        for buffer in (self._x, self._attention.queries):
-            buffer[: len(rows)] = buffer[rows]
-        self._attention.plan(tails)
+    def _plan(self, feeds: Sequence[Feed]) -> None:
+        for layer in feeds[0].state.memories:
+            extensions = [
+                Extension(state.memories[layer], len(state.tokens), len(new), guesses, state.marks)
+                for state, new, _, guesses in feeds
+            ]
+            layer.plan(self._work[layer], extensions)
+
+    def _run(self, feeds: Sequence[Feed], tokens: int) -> int:
+        """Returns how many hidden states it has left."""
+        wanted = [feed.wanted for feed in feeds]
+        if sum(wanted) == tokens:
+            self.program.run(tokens)
+            return tokens
+        self.program.run(tokens, stop=self._tail.step)
+        ends = accumulate(len(feed.tokens) for feed in feeds)
+        if rows := [row for end, count in zip(ends, wanted, strict=True) for row in range(end - count, end)]:
+            self._x[: len(rows)] = self._x[rows]
+            self._tail.narrow(rows, wanted)
+            self.program.run(len(rows), start=self._tail.step)
+        return len(rows)

@@ -7,8 +7,9 @@ import numpy as np
 from ternary.errors import ModelError
 from ternary.kernels import memory
 from ternary.kernels.layout import PackedMatrix
+from ternary.kernels.linear import Product, linear, linear_on_picks
 from ternary.kernels.pool import Pool
-from ternary.kernels.program import Product, Program
+from ternary.kernels.program import Program
 from ternary.kernels.records import Combine
 from ternary.model.weights import Weights
 
@@ -34,7 +35,7 @@ class Head:
     """Holds one batch of hidden states, and computes for them only what is asked, once."""
 
     def __init__(self, weights: Weights, pool: Pool) -> None:
-        matrix, self._screen = weights.head, weights.screen
+        matrix, self._screen, self._weights = weights.head, weights.screen, weights
         self.vocabulary = matrix.rows
         self.rescored = 0  # rows computed exactly after screening, for measurement
         # A packed head is rescored by whole tiles, and rounds its input in groups.
@@ -44,15 +45,15 @@ class Head:
         self._offsets: np.ndarray | None = None
         self._ids = np.arange(matrix.rows)
         self._hidden, self._logits = memory.rows(HEAD_ROWS, matrix.columns), memory.rows(HEAD_ROWS, matrix.rows)
-        self._whole, self._bound, self._rescore = (Program(pool, HEAD_ROWS) for _ in range(3))
-        self._whole.linear(self._hidden, [Product(matrix, self._logits)])
+        self._whole, self._bound, self._rescore = Program(pool, HEAD_ROWS), Program(pool, HEAD_ROWS), Program(pool, 1)
+        linear(self._whole, self._hidden, [Product(matrix, self._logits)])
         if self._screen:
             self._rotated = memory.rows(HEAD_ROWS, self._screen.matrix.columns)
             self._bounds = memory.rows(HEAD_ROWS, matrix.rows)
-            self._bound.linear(self._rotated, [Product(self._screen.matrix, self._bounds, Combine.ADD)])
+            linear(self._bound, self._rotated, [Product(self._screen.matrix, self._bounds, Combine.ADD)])
             self._one, self._exact = memory.rows(1, matrix.columns), memory.rows(1, matrix.rows)
             self._picks = memory.zeros(matrix.rows, np.int64)
-            self._rescore_arguments = self._rescore.linear_on_picks(self._one, matrix, self._picks, self._exact)
+            self._rescore_arguments = linear_on_picks(self._rescore, self._one, matrix, self._picks, self._exact)
 
     def compile(self) -> None:
         for program in (self._whole, self._bound, self._rescore):
@@ -65,6 +66,7 @@ class Head:
     def logits(self, row: int) -> np.ndarray:
         """Every logit for one hidden state, valid until the next `take`."""
         if not self._has_logits:
+            self._weights.read_whole_head()
             self._whole.run(self._count)
             self._has_logits = True
         return check_finite(self._logits[row])
@@ -123,7 +125,8 @@ class Head:
             places = which * self._tile + ids % self._tile
         self._one[0], self._picks[: len(picks)] = self._hidden[row], picks
         self._rescore_arguments["rows"] = min(len(picks) * self._tile, self.vocabulary)
-        self._rescore.run(1)
+        with self._weights.reading_file():
+            self._rescore.run(1)
         self.rescored += len(picks) * self._tile
         return self._exact[0, places]
 

@@ -8,14 +8,15 @@ kernel, which does the same arithmetic.
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import BATCH, KEY_CHUNK, PARTIAL_HEADER, SPAN, padded_head, partial_bytes
+from ternary.kernels.kv_layout import KEY_CHUNK, HeadLayout, padded_head
+from ternary.kernels.records import BATCH, MAX_HEADS, PARTIAL_HEADER, SPAN, SPAN_QUERIES, partial_bytes
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.merge import merge_into, stored_partial, write_head
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.rotate import cached_keys
+from ternary.kernels.source.spans import cached_head
 from ternary.kernels.source.values import F32, I32, Value, Variable
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel, claim_item
+from ternary.kernels.source.work import Kernel, Scratch, claim_item
 
 _QUERIES = 4
 _SCORE_BYTES = 4 * KEY_CHUNK
@@ -68,15 +69,17 @@ def _softmax(e: Emitter, scores: list[Value], visible: list[Value], width: Value
 
 def build(isa: Isa, head_size: int) -> Kernel:
     tile, padded, partial_size = isa.tile, padded_head(head_size), partial_bytes(head_size)
+    layout, scratch = HeadLayout(head_size, tile), Scratch()
+    scores_at, spare_at = scratch.take(_QUERIES * _SCORE_BYTES), scratch.take(_QUERIES * partial_size)
+    states_at = scratch.take(max(SPAN_QUERIES, MAX_HEADS) * partial_size)
 
     @inline
     def attend_piece(e: Emitter, a: Record, index: Value, kv_head: Value, work: Value) -> None:
         batch, group = Record(e, a.batch, BATCH.fields), a.heads // a.kv_heads
         piece = Record(e, batch.pieces + index * SPAN.itemsize, SPAN.fields)
         split, count = batch.split > 0, piece.count * group
-        scores = [work + slot * _SCORE_BYTES for slot in range(_QUERIES)]
-        spare = work + _QUERIES * _SCORE_BYTES
-        states = spare + _QUERIES * partial_size
+        scores = [work + scores_at + slot * _SCORE_BYTES for slot in range(_QUERIES)]
+        spare, states = work + spare_at, work + states_at
 
         def row(query: Value) -> Value:
             return piece.row + query // group
@@ -86,7 +89,7 @@ def build(isa: Isa, head_size: int) -> Kernel:
 
         for offset in e.range(piece.stop_chunk - piece.first_chunk):
             chunk = piece.first_chunk + offset
-            keys = cached_keys(a, piece, chunk, kv_head, head_size)
+            cached = cached_head(e, a, piece, chunk, kv_head, head_size)
 
             def visible(query: Value, chunk: Value = chunk) -> Value:
                 return (piece.position + query // group + 1 - chunk * KEY_CHUNK).at_most(KEY_CHUNK)
@@ -105,11 +108,11 @@ def build(isa: Isa, head_size: int) -> Kernel:
                 ]
                 for part in e.range((width + tile - 1) // tile):
                     outs = [score + part * (4 * tile) for score in scores]
-                    _product(e, sources, keys + part * (2 * tile * head_size), head_size, outs)
+                    _product(e, sources, cached + layout.key(part * tile, 0), head_size, outs)
                 _softmax(e, scores, [visible(query) for query in queries], width, partials)
                 for part in e.range(-(-head_size // tile)):
                     outs = [partial + PARTIAL_HEADER + part * (4 * tile) for partial in partials]
-                    _product(e, scores, keys + (part * tile + head_size) * (2 * KEY_CHUNK), width, outs)
+                    _product(e, scores, cached + layout.value(0, part * tile), width, outs)
                 with e.when(batch.split.equals(0) & (chunk > 0)):
                     for slot in e.range((count - first).at_most(_QUERIES)):
                         with e.when(visible(first + slot) > 0):

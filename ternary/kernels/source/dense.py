@@ -6,22 +6,24 @@ Each product is summed in one fixed order, so it has the same bits in any batch 
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import TOKEN_TILE
+from ternary.kernels.records import MAX_WIDTH, TOKEN_TILE
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.products import emit_output
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I32, I64, Value, Variable
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel, claim_neighbour, least
+from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, least
 
 _ROW_BLOCK = 32
 _TOKEN_BLOCK = 48
-_RESULT_BYTES = _ROW_BLOCK * _TOKEN_BLOCK * 4
 
 
 def build(isa: Isa, format: str, tail: int) -> Kernel:
     """`tail` is the number of columns past the last whole vector."""
     weight_bytes, lanes, rows_at_once = 4 if format == "F32" else 2, isa.lanes, isa.panels
+    scratch = Scratch()
+    results_at = scratch.take(4 * _ROW_BLOCK * _TOKEN_BLOCK)
+    addresses_at = scratch.take(64 + rows_at_once * MAX_WIDTH * weight_bytes)  # and rows read from the file
 
     def tile_product(tokens: int) -> Any:
         @inline
@@ -75,7 +77,7 @@ def build(isa: Isa, format: str, tail: int) -> Kernel:
             emit_output(e, combine, out + index * isa.vector_bytes, product, rows_left - index * lanes)
 
     def dense(a: Any, thread: Any) -> None:
-        results, addresses = thread.work, thread.work + _RESULT_BYTES
+        results, addresses = thread.work + results_at, thread.work + addresses_at
         row_blocks = (a.rows + _ROW_BLOCK - 1) // _ROW_BLOCK
         while claim_neighbour(thread, row_blocks * ((a.tokens + _TOKEN_BLOCK - 1) // _TOKEN_BLOCK)):
             item = thread.item

@@ -4,9 +4,9 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout
-from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
+from ternary.kernels.records import TOKEN_TILE
 from ternary.kernels.source.compiler import inline
-from ternary.kernels.source.products import add_group, segment_offset, unpack_step, write_tile
+from ternary.kernels.source.products import add_group, segment_at, unpack_step, write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
@@ -34,12 +34,12 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
         def whole_sum(cell: tuple[int, int]) -> Value:
             return sum((chain.total() for chain in sums[cell][1:]), sums[cell][0].total())
 
-        def segment(token: int, block: Value, index: int) -> Value:
-            return rows[token] + segments + (block * groups_per_block + index) * SEGMENT_BYTES
+        def segment(token: int, block: Value, index: int) -> Record:
+            return segment_at(e, rows[token] + segments, block * groups_per_block + index)
 
         def open_group(block: Value, index: int) -> None:
             for (token, _), (first, *others) in sums.items():
-                first.start(segment_offset(e, segment(token, block, index)))
+                first.start(segment(token, block, index).offset.spread(isa.lanes))
                 for chain in others:
                     chain.start(e.full(I32, 0))
 

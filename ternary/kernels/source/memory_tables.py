@@ -9,28 +9,28 @@ from functools import partial
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
-from ternary.kernels.records import SEGMENT_BYTES
-from ternary.kernels.source.blocked import PART_ROWS, Part, blocked_kernel
-from ternary.kernels.source.products import write_tile
+from ternary.kernels.source.blocked import PART_ROWS, PART_TOKENS, Part, blocked_kernel
+from ternary.kernels.source.products import segment_at, write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I16, I32, I64, Value
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel
+from ternary.kernels.source.work import Kernel, Scratch
 
 _TABLES_AT_ONCE = 8  # 21 KB with AVX2, which leaves room in a 32 KB cache
 _ENTRIES = 81
 _PASSES = TERNARY_BLOCK // (4 * _TABLES_AT_ONCE)
 _ROWS_AT_ONCE = 2
+_VECTOR = 32  # the most bytes, on any CPU that uses this kernel
 
-# Scratch memory
-_TABLES = 0  # [table][entry][token]
-_COLUMNS = 1 << 16  # [column][token], int16
-_TOKEN_SCALES = _COLUMNS + (1 << 15)
-_SQUARE = _TOKEN_SCALES + 1024  # [token][row of a tile]
-_SCALES = _SQUARE + 4096  # [row]
-_INDICES = _SCALES + 4 * PART_ROWS  # [pass][row][table]
-_SUMS = _INDICES + 64 * PART_ROWS  # [row][token], int16
-_TOTALS = _SUMS + 64 * PART_ROWS  # [token tile][row][token]
+_scratch = Scratch()
+_TABLES = _scratch.take(_TABLES_AT_ONCE * _ENTRIES * _VECTOR)  # [table][entry][token]
+_COLUMNS = _scratch.take(TERNARY_BLOCK * _VECTOR)  # [column][token], int16
+_TOKEN_SCALES = _scratch.take(2 * _VECTOR)
+_SQUARE = _scratch.take(4096)  # [token][row of a tile]
+_SCALES = _scratch.take(4 * PART_ROWS)  # [row]
+_INDICES = _scratch.take(_PASSES * PART_ROWS * _TABLES_AT_ONCE)  # [pass][row][table]
+_SUMS = _scratch.take(PART_ROWS * _VECTOR)  # [row][token], int16
+_TOTALS = _scratch.take(4 * PART_TOKENS * PART_ROWS)  # [token tile][row][token]
 
 
 def _token_tile(isa: Isa) -> int:
@@ -61,8 +61,8 @@ def _prepare_tokens(e: Emitter, a: Record, work: Value, first: Value, block: Val
     """Transpose a tile of tokens. Each vector has one half of its tokens in even lanes and the other in odd lanes."""
     lanes, size, tokens = e.isa.lanes, e.isa.vector_bytes, _token_tile(e.isa)
     for token in e.range(tokens * grouped):
-        segment = a.input + (first + token) * a.input_stride + a.segments + block * SEGMENT_BYTES
-        e.store(work + _TOKEN_SCALES + 4 * token, e.scalar(F32, segment + 4))
+        segment = segment_at(e, a.input + (first + token) * a.input_stride + a.segments, block)
+        e.store(work + _TOKEN_SCALES + 4 * token, segment.scale)
     source, stride = a.input + first * a.input_stride + block * TERNARY_BLOCK, a.input_stride
     for piece in e.range(TERNARY_BLOCK // size):
         rows = [e.load(I32, source + token * stride + piece * size) for token in range(tokens)]
@@ -142,4 +142,5 @@ def _write_part(layout: Layout, e: Emitter, a: Record, part: Part) -> None:
 
 
 def build(isa: Isa, layout: Layout) -> Kernel:
+    assert isa.vector_bytes <= _VECTOR
     return blocked_kernel(isa.tile, _token_tile(isa), partial(_add_block, layout), partial(_write_part, layout))

@@ -3,10 +3,11 @@
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import BATCH, KEY_CHUNK, PARTIAL_HEADER, partial_bytes
+from ternary.kernels.kv_layout import KEY_CHUNK
+from ternary.kernels.records import BATCH, PARTIAL_HEADER, SPLIT_TOKENS, partial_bytes
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.rotate import span_at, span_count
+from ternary.kernels.source.spans import span_at, span_count
 from ternary.kernels.source.values import F32, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour
@@ -18,7 +19,8 @@ def is_split(e: Emitter, a: Record) -> Value:
 
 
 def stored_partial(a: Record, row: Value, head: Value, chunk: Value | int, head_size: int) -> Value:
-    return a.partials + ((row * a.heads + head) * a.max_chunks + chunk) * partial_bytes(head_size)
+    """Chunk by chunk, so that a short context touches little memory."""
+    return a.partials + ((chunk * SPLIT_TOKENS + row) * a.heads + head) * partial_bytes(head_size)
 
 
 def merge_into(e: Emitter, state: Value, partial: Value, head_size: int) -> None:

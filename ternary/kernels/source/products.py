@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ternary.kernels.layout import STEP_QUADS, Layout
-from ternary.kernels.records import Combine
+from ternary.kernels.records import SEGMENT, Combine
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value
 from ternary.kernels.source.vector import Emitter
@@ -33,17 +33,16 @@ def unpack_step(e: Emitter, layout: Layout, address: Value) -> Iterator[Value]:
         yield codes
 
 
-def segment_offset(e: Emitter, segment: Value) -> Value:
-    """What a sum over codes must start from to become a sum over code - zero."""
-    return e.broadcast(I32, segment)
+def segment_at(e: Emitter, segments: Value, index: Value | int = 0) -> Record:
+    return Record(e, segments + index * SEGMENT.itemsize, SEGMENT.fields)
 
 
-def add_group(e: Emitter, layout: Layout, total: Value, sums: Value, scales: Value, segment: Value) -> Value:
+def add_group(e: Emitter, layout: Layout, total: Value, sums: Value, scales: Value, segment: Record) -> Value:
     """Add one group's exact sums to a float total. `scales` is the address of one panel's scales."""
     format = "F16" if layout.half_scales else "F32"
-    total = e.fma(sums.to(F32), e.load_floats(format, scales) * e.scalar(F32, segment + 4), total)
+    total = e.fma(sums.to(F32), e.load_floats(format, scales) * segment.scale, total)
     if layout.has_mins:
-        total = e.fma(e.load_floats(format, scales + layout.header_bytes // 2), e.scalar(F32, segment + 8), total)
+        total = e.fma(e.load_floats(format, scales + layout.header_bytes // 2), segment.sum, total)
     return total
 
 
@@ -78,7 +77,7 @@ def write_tile(
     """
     first = tile * layout.word_bytes
     out, row_scales = a.out + token * a.out_stride + first, a.row_scales + first
-    segment, combine = activations + token * a.input_stride + a.segments, a.combine
+    segment, combine = segment_at(e, activations + token * a.input_stride + a.segments), a.combine
     rows_left = a.rows - tile * e.isa.tile
     for panel in e.range(e.isa.panels):
         offset = panel * e.isa.vector_bytes
@@ -86,6 +85,6 @@ def write_tile(
         if layout.group:
             product = e.load(F32, totals + offset) * scales
         else:
-            sums = e.load(I32, totals + offset) + (0 if centred else segment_offset(e, segment))
-            product = sums.to(F32) * (scales * e.scalar(F32, segment + 4))
+            sums = e.load(I32, totals + offset) + (0 if centred else segment.offset)
+            product = sums.to(F32) * (scales * segment.scale)
         emit_output(e, combine, out + offset, product, rows_left - panel * e.isa.lanes)

@@ -3,18 +3,20 @@
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import SEGMENT_BYTES
+from ternary.kernels.records import MAX_WIDTH
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.normalize import rms_norm
+from ternary.kernels.source.products import segment_at
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel, claim_neighbour
+from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
 
 def build(isa: Isa, group: int) -> Kernel:
     lanes = isa.lanes
     smallest = 1e-30 if group else 1e-5
+    normalized = Scratch().take(4 * (MAX_WIDTH + group))
 
     @inline
     def to_bytes(e: Emitter, a: Record, source: Value, out: Value) -> None:
@@ -32,10 +34,8 @@ def build(isa: Isa, group: int) -> Kernel:
                 whole = e.round(e.load(F32, floats + index * 4 * lanes) * factor)
                 sums.value += whole
                 e.store(start + index * lanes, whole.to(I8))
-            total, scale, entry = sums.value.reduce(), 1.0 / factor, segments + segment * SEGMENT_BYTES
-            e.store(entry, 0 - zero * total)
-            e.store(entry + 4, scale)
-            e.store(entry + 8, total.to(F32) * scale)
+            total, scale, entry = sums.value.reduce(), 1.0 / factor, segment_at(e, segments, segment)
+            entry.offset, entry.scale, entry.sum = 0 - zero * total, scale, total.to(F32) * scale
 
     @inline
     def clear_padding(e: Emitter, a: Record, row: Value) -> None:
@@ -50,9 +50,9 @@ def build(isa: Isa, group: int) -> Kernel:
             token = 0 if alone else thread.item
             source = a.input + token * a.input_stride
             if a.norm:
-                rms_norm(a, source, thread.work)
-                clear_padding(a, thread.work)
-                source = thread.work
+                rms_norm(a, source, thread.work + normalized)
+                source = thread.work + normalized
+                clear_padding(a, source)
             to_bytes(a, source, thread.private if alone else a.out + token * a.out_stride)
             if alone:
                 break

@@ -9,13 +9,13 @@ from functools import partial
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
-from ternary.kernels.records import SEGMENT_BYTES, TOKEN_TILE
-from ternary.kernels.source.blocked import PART_TOKENS, Part, blocked_kernel
-from ternary.kernels.source.products import add_group, segment_offset, unpack_step, write_tile
+from ternary.kernels.records import TOKEN_TILE
+from ternary.kernels.source.blocked import PART_ROWS, PART_TOKENS, Part, blocked_kernel
+from ternary.kernels.source.products import add_group, segment_at, unpack_step, write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
-from ternary.kernels.source.work import Kernel
+from ternary.kernels.source.work import Kernel, Scratch
 
 _VECTOR = 64
 _PANELS = range(4)
@@ -24,13 +24,14 @@ _WORD = 256  # one quad of codes, or one token's totals, for a tile's 64 rows
 _ROUNDS = 36  # each is one quad by dot product and one table
 _DOT_QUADS = _ROUNDS + 1
 
-# Scratch memory. What a round reads lies at one stride, so that the loop steps few pointers.
-_CODES = 0  # [quad][panel]
-_INDICES = _CODES + 65 * _WORD  # [round][pair of panels]
-_PAIRS = _INDICES + _ROUNDS * 2 * _VECTOR
-_QUADS = _PAIRS + 512  # [token tile][quad][token]
-_TABLES = _QUADS + PART_TOKENS * 48 * 4  # [token tile][round][token]
-_TOTALS = _TABLES + PART_TOKENS * _ROUNDS * _VECTOR  # [tile][token][row]
+# What a round reads lies at one stride, so that the loop steps few pointers.
+_scratch = Scratch()
+_CODES = _scratch.take(65 * _WORD)  # [quad][panel]
+_INDICES = _scratch.take(_ROUNDS * 2 * _VECTOR)  # [round][pair of panels]
+_PAIRS = _scratch.take(512)
+_QUADS = _scratch.take(PART_TOKENS * 48 * 4)  # [token tile][quad][token]
+_TABLES = _scratch.take(PART_TOKENS * _ROUNDS * _VECTOR)  # [token tile][round][token]
+_TOTALS = _scratch.take(4 * PART_TOKENS * PART_ROWS)  # [tile][token][row]
 
 
 def _prepare_tokens(e: Emitter, rows: list[Value], work: Value, token: Value) -> None:
@@ -57,11 +58,11 @@ def _unpack(e: Emitter, layout: Layout, weights: Value, work: Value) -> None:
         words = weights + layout.header_bytes + step * (layout.step_words * _WORD)
         for panel in _PANELS:
             for quad, codes in enumerate(unpack_step(e, layout, words + panel * _VECTOR)):
-                e.store(work + (step * layout.step_quads + quad) * _WORD + panel * _VECTOR, codes)
+                e.store(work + _CODES + (step * layout.step_quads + quad) * _WORD + panel * _VECTOR, codes)
     # A vector of indices has one panel's rows in its even lanes and the next panel's in its odd lanes.
     alternate = [lane + 32 * (lane % 2) for lane in range(32)]
     for triple in e.range(_ROUNDS // 4):
-        quads = work + (triple * 3 + _DOT_QUADS) * _WORD
+        quads = work + _CODES + (triple * 3 + _DOT_QUADS) * _WORD
         digits = [[e.load(I16, quads + (place * _WORD + p * _VECTOR)) for place in range(3)] for p in _PANELS]
         indices = [(low + (middle + high * 3) * 3).view(I32) for low, middle, high in digits]
         for pair in range(2):
@@ -79,7 +80,7 @@ def _block_sums(e: Emitter, work: Value, token: Value, totals: Value) -> list[li
     looked_up = [[Variable(e.full(I16, 0)) for _ in range(2)] for _ in _TOKENS]
 
     def add_quad(quad: Value | int, with_tables: bool) -> None:
-        codes = [e.load(I8, work + quad * _WORD + panel * _VECTOR) for panel in _PANELS]
+        codes = [e.load(I8, work + _CODES + quad * _WORD + panel * _VECTOR) for panel in _PANELS]
         indices = [e.load(I16, work + _INDICES + (quad * 2 + pair) * _VECTOR) for pair in range(2)]
         for t in _TOKENS:
             four = e.broadcast(I32, quads + (quad * TOKEN_TILE + t) * 4).view(I8)
@@ -119,11 +120,11 @@ def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) 
                 for offset in range(0, TOKEN_TILE * _WORD, _VECTOR):
                     e.store(totals + offset, e.full(I32, 0))
             for t, panels in enumerate(_block_sums(e, work, token, totals)):
-                segment = activations + (token + t) * stride + segments + block * SEGMENT_BYTES
+                segment = segment_at(e, activations + (token + t) * stride + segments, block)
                 for panel, whole in enumerate(panels):
                     where = totals + (t * _WORD + panel * _VECTOR)
                     if layout.group:
-                        scales, whole = weights + panel * layout.scale_bytes // 4, whole + segment_offset(e, segment)
+                        scales, whole = weights + panel * layout.scale_bytes // 4, whole + segment.offset
                         e.store(where, add_group(e, layout, e.load(F32, where), whole, scales, segment))
                     else:
                         e.store(where, e.load(I32, where) + whole)

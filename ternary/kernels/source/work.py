@@ -1,15 +1,29 @@
-"""How a kernel takes its share of a step's work."""
+"""How a kernel takes its share of a step's work, and of its thread's memory."""
 
 from collections.abc import Callable
 from typing import Any
 
-from ternary.kernels.records import EVEN_SHARE
+from ggufio.types import round_up
+from ternary.kernels.records import EVEN_SHARE, WORK_BYTES
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import I64, Value
 from ternary.kernels.source.vector import Emitter
 
 Kernel = Callable[[Any, Any], None]
+
+
+class Scratch:
+    """Hands out offsets into `thread.work` while a kernel is built, so that one which needs too much never runs."""
+
+    def __init__(self) -> None:
+        self._used = 0
+
+    def take(self, size: int) -> int:
+        offset, self._used = self._used, self._used + round_up(size, 64)
+        if self._used > WORK_BYTES:
+            raise ValueError(f"a kernel needs {self._used} bytes of scratch memory, but a thread has {WORK_BYTES}")
+        return offset
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Loading: float matrices stay in the file's mapping; the others are repacked, or read back from the cache."""
+"""Loading: float matrices are read as they are; the others are repacked, or read back from the cache."""
 
 import contextlib
 import dataclasses
@@ -20,11 +20,11 @@ from ternary.errors import ModelError, TernaryError
 from ternary.kernels import memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import DenseMatrix, Matrix
-from ternary.kernels.program import Norm
 from ternary.kernels.records import CACHE_LINE
-from ternary.model.config import EMBEDDING, HEAD, Config, scale_name
+from ternary.model.config import EMBEDDING, FINAL_NORM, HEAD, Config
+from ternary.model.tensors import StoredMatrix, find_matrices
+from ternary.model.weights import floats, repack, screen
 from ternary.model.weights import image as images
-from ternary.model.weights import repack, screen
 from ternary.model.weights.image import Image
 from ternary.model.weights.screen import Screen
 from ternary.system import disk_cache
@@ -37,74 +37,91 @@ _MOST_THREADS = 8
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Weights:
-    file: GGUFFile  # the embedding and float matrices are read from it
-    matrices: dict[str, Matrix]
-    norms: dict[str, Norm]
+    file: GGUFFile  # the embedding, and the rows of a screened float head, are read from it as they are needed
+    matrices: dict[str, Matrix]  # of the blocks
+    parameters: dict[str, np.ndarray]
     head: Matrix
     screen: Screen | None
+    unread_head: StoredMatrix | None
 
     def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
-        """Every pass starts here, so this is where a file that was overwritten is noticed."""
         table = self.file.tensors[EMBEDDING]
-        try:
-            self.file.check_unchanged()
+        with self.reading_file():
             for row, token in enumerate(tokens):
                 out[row] = table.floats(token, token + 1)
+
+    def read_whole_head(self) -> None:
+        if self.unread_head:
+            with self.reading_file():
+                floats.fill(self.unread_head, self.head.data)
+            self.unread_head = None
+
+    @contextlib.contextmanager
+    def reading_file(self) -> Iterator[None]:
+        """Raises ModelError if what was read meanwhile may not be from the model that was loaded."""
+        try:
+            try:
+                yield
+            finally:
+                self.file.check_unchanged()
         except GGUFError as error:
             raise ModelError(str(error)) from None
 
     @property
     def bytes_per_token(self) -> int:
-        """What generating one token reads, apart from the KV cache and the head's rescored rows."""
+        """What generating one token reads, apart from the sequence's state and the head's rescored rows."""
         head = self.screen.matrix if self.screen else self.head
         return head.nbytes + sum(matrix.nbytes for matrix in self.matrices.values())
 
 
 def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_head: bool) -> Weights:
-    norms = {
-        name: Norm(_vector(file.tensors[name]), config.epsilon)
-        for name, shape in config.tensor_shapes().items()
-        if len(shape) == 1
-    }
-    final_norm, (*layers, head) = norms["output_norm.weight"].weight, _matrices(file, config)
-    screened = not full_head and _worth_screening(file, head)
+    stored = find_matrices(file, config)
+    parameters = {name: floats.read_parameter(file.tensors[name]) for name in config.parameter_shapes()}
+    head, final_norm = stored[-1], parameters[FINAL_NORM]
+    screened = not full_head and _worth_screening(head)
     threads = min(threads, _MOST_THREADS)
+
+    def load(source: StoredMatrix, image: Image) -> Matrix:
+        factor = source.scale.floats()[0] if source.scale else None
+        if source.tensor.type.levels:
+            packed = repack.stored_matrix(image, source.name, isa)
+            return packed if factor is None else dataclasses.replace(packed, row_scales=packed.row_scales * factor)
+        dense = floats.leave_in_file(head) if source is head and screened else floats.read_matrix(source, executor)
+        return dense if factor is None else dataclasses.replace(dense, scale=float(factor))
+
     with _executor(threads) as executor:
-        choices = (isa, screened, file.i2s_layout, config.bitnet_activations)
+        choices = (isa, screened, file.i2s_layout, config.bitnet_activations, [(m.name, m.shape) for m in stored])
         key = _cache_key(file, choices)
         image = images.restore(key, executor, threads) if key else None
         if image is None:
-            check_weights(file)  # a cached image is of a file that has passed
-            image = _repack(config, [*layers, head], final_norm if screened else None, isa, executor)
+            check_weights(file, config)  # a cached image is of a file that has passed
+            image = _repack(config, stored, final_norm if screened else None, isa, executor)
             if key and image.size >= CACHE_FROM_BYTES and key == _cache_key(file, choices):
                 images.save(image, key)
-
-    def matrix(tensor: Tensor) -> Matrix:
-        scale = file.tensors.get(scale_name(HEAD if tensor is head else tensor.name))
-        factor = float(_vector(scale)[0]) if scale else 1.0
-        if not tensor.type.levels:
-            rows, columns = tensor.shape
-            return DenseMatrix(tensor.type.name, rows, columns, tensor.data, tensor.fileno, tensor.offset, factor)
-        packed = repack.stored_matrix(image, tensor.name, isa)
-        return dataclasses.replace(packed, row_scales=packed.row_scales * np.float32(factor)) if scale else packed
-
+        matrices = {source.name: load(source, image) for source in stored}
+    file.check_unchanged()
+    head_matrix = matrices.pop(HEAD)
     return Weights(
         file=file,
-        matrices={tensor.name: matrix(tensor) for tensor in layers},
-        norms=norms,
-        head=matrix(head),
+        matrices=matrices,
+        parameters=parameters,
+        head=head_matrix,
         screen=screen.stored_screen(image, final_norm, isa) if screened else None,
+        unread_head=head if isinstance(head_matrix, DenseMatrix) and head_matrix.file >= 0 else None,
     )
 
 
-def check_weights(file: GGUFFile) -> None:
-    """Look for corruption in every vector and in the first row of every matrix, which holds a whole-tensor scale."""
-    for tensor in file.tensors.values():
-        if not np.isfinite(tensor.floats(0, 1)).all():
+def check_weights(file: GGUFFile, config: Config) -> None:
+    """Look for corruption in every parameter and in the first row of every matrix, which holds a whole-tensor scale."""
+    find_matrices(file, config)
+    parameters = config.parameter_shapes()
+    tensors = [tensor for tensor in file.tensors.values() if not config.is_draft(tensor.name)]
+    for tensor in tensors:
+        if not np.isfinite(tensor.floats(0, None if tensor.name in parameters else 1)).all():
             raise TernaryError(f"tensor {tensor.name} is corrupt: it has non-finite values")
-    blank = [tensor.name for tensor in file.tensors.values() if _is_blank(tensor)]
+    blank = [tensor.name for tensor in tensors if _is_blank(tensor)]
     if len(blank) > 1:
         raise TernaryError(
             f"{len(blank)} tensors, such as {blank[0]}, are only zero bytes, as an unfinished download is"
@@ -113,7 +130,7 @@ def check_weights(file: GGUFFile) -> None:
 
 def _is_blank(tensor: Tensor) -> bool:
     """Only for norms and whole-matrix scales, where zeros are never meant."""
-    if len(tensor.shape) > 1 and (tensor.type.group or not tensor.type.levels):
+    if not tensor.name.endswith(("norm.weight", ".scale")) and (tensor.type.group or not tensor.type.levels):
         return False
     size = min(tensor.nbytes, 1024)
     return not (tensor.read(0, size).any() or tensor.read(tensor.nbytes - size, size).any())
@@ -121,57 +138,44 @@ def _is_blank(tensor: Tensor) -> bool:
 
 def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     """About how much memory the weights take during generation, found from one row of each matrix."""
-    *layers, head = _matrices(file, config)
-    screened = _worth_screening(file, head)
+    *layers, head = find_matrices(file, config)
+    screened = _worth_screening(head)
     total = screen.room_needed(isa, *head.shape) if screened else 0
-    for tensor in layers if screened and not head.type.levels else [*layers, head]:
-        if tensor.type.levels:
-            total += repack.room_needed(
-                next(repack.likely_layouts(tensor, isa, config.bitnet_activations)), *tensor.shape
-            )
+    for matrix in layers if screened and not head.tensor.type.levels else [*layers, head]:
+        if matrix.tensor.type.levels:
+            layout = next(repack.likely_layouts(matrix, isa, config.bitnet_activations))
+            total += repack.room_needed(layout, *matrix.shape)
         else:
-            total += tensor.nbytes
+            total += matrix.nbytes
     return total
 
 
-def _matrices(file: GGUFFile, config: Config) -> list[Tensor]:
-    """In the order that a pass reads them, so the head is last."""
-    names = [name for name, shape in config.tensor_shapes().items() if len(shape) == 2 and name != EMBEDDING]
-    return [file.tensors[name] for name in (*names, HEAD if HEAD in file.tensors else EMBEDDING)]
-
-
-def _worth_screening(file: GGUFFile, head: Tensor) -> bool:
-    if scale_name(HEAD) in file.tensors:
+def _worth_screening(head: StoredMatrix) -> bool:
+    if head.scale:
         return False
-    if head.type.levels:  # its rows are rescored by the tile, which pays only if it is large and has many bits
-        return head.type.levels >= 64 and head.nbytes >= 8 * SCREEN_FROM_BYTES
+    if levels := head.tensor.type.levels:  # rescored by the tile, which pays only if it is large and has many bits
+        return levels >= 64 and head.nbytes >= 8 * SCREEN_FROM_BYTES
     return head.nbytes >= SCREEN_FROM_BYTES
 
 
-def _vector(tensor: Tensor) -> np.ndarray:
-    vector = memory.rows(1, tensor.shape[0])[0]
-    vector[:] = tensor.floats()
-    return vector
-
-
 def _repack(
-    config: Config, matrices: list[Tensor], final_norm: np.ndarray | None, isa: Isa, executor: Executor
+    config: Config, matrices: list[StoredMatrix], final_norm: np.ndarray | None, isa: Isa, executor: Executor
 ) -> Image:
     """With `final_norm`, the head gets a screen."""
     bitnet, head = config.bitnet_activations, matrices[-1]
-    quantized = [tensor for tensor in matrices if tensor.type.levels]
+    quantized = [matrix for matrix in matrices if matrix.tensor.type.levels]
     room = sum(
-        max(repack.room_needed(option, *tensor.shape) for option in repack.layouts(tensor.type, isa, bitnet))
-        for tensor in quantized
+        max(repack.room_needed(option, *matrix.shape) for option in repack.layouts(matrix, isa, bitnet))
+        for matrix in quantized
     )
     room += 0 if final_norm is None else screen.room_needed(isa, *head.shape)
     if room >= CACHE_FROM_BYTES:
         log.info("repacking the weights for %s (first use of this file only)", isa.name)
     image = Image(memory.zeros(room + CACHE_LINE * (len(quantized) + 3)))
-    for tensor in quantized:
-        repack.add_tensor(image, tensor, isa, bitnet, executor)
+    for matrix in quantized:
+        repack.add_stored(image, matrix, isa, bitnet, executor)
     if final_norm is not None:
-        screen.add_screen(image, head, final_norm, isa, executor)
+        screen.add_screen(image, head.tensor, final_norm, isa, executor)
     return image
 
 

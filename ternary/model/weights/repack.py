@@ -7,17 +7,19 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from ggufio import Codes, Tensor, TensorType
+from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout, PackedMatrix
+from ternary.model.tensors import StoredMatrix
 from ternary.model.weights.image import Image
 
 _PIECE_WEIGHTS = 1 << 20
 
 
-def layouts(kind: TensorType, isa: Isa, bitnet: bool) -> Iterator[Layout]:
-    """Layouts that might hold such a tensor, best first. The last one always does."""
+def layouts(matrix: StoredMatrix, isa: Isa, bitnet: bool) -> Iterator[Layout]:
+    """Layouts that might hold the matrix, best first. The last one always does."""
+    kind = matrix.tensor.type
     if not kind.group:
         yield Layout(isa, kind.levels, kind.zero, 0)
         return
@@ -31,10 +33,10 @@ def layouts(kind: TensorType, isa: Isa, bitnet: bool) -> Iterator[Layout]:
         yield Layout(isa, kind.levels, kind.zero, min(kind.group, 128), half_scales, kind.has_mins)
 
 
-def likely_layouts(tensor: Tensor, isa: Isa, bitnet: bool) -> Iterator[Layout]:
+def likely_layouts(matrix: StoredMatrix, isa: Isa, bitnet: bool) -> Iterator[Layout]:
     """Those that hold the first row, where a misfit nearly always shows."""
-    for layout in layouts(tensor.type, isa, bitnet):
-        if not tensor.type.group or _fitted_codes(tensor, layout, 0, 1):
+    for layout in layouts(matrix, isa, bitnet):
+        if not matrix.tensor.type.group or _fitted_codes(matrix, layout, 0, 1):
             yield layout
 
 
@@ -42,14 +44,14 @@ def room_needed(layout: Layout, rows: int, columns: int) -> int:
     return _scale_bytes(rows) + layout.size(rows, columns)
 
 
-def add_tensor(image: Image, tensor: Tensor, isa: Isa, bitnet: bool, executor: Executor) -> None:
+def add_stored(image: Image, matrix: StoredMatrix, isa: Isa, bitnet: bool, executor: Executor) -> None:
     # A TL tile is decoded whole, so pieces should not cut one.
-    multiple = tensor.tiles.rows if tensor.tiles else 1
-    for layout in likely_layouts(tensor, isa, bitnet):
-        fitted = functools.partial(_fitted_codes, tensor, layout)
-        if add_matrix(image, tensor.name, layout, tensor.shape, fitted, executor, multiple):
+    multiple = matrix.tensor.tiles.rows if matrix.tensor.tiles else 1
+    for layout in likely_layouts(matrix, isa, bitnet):
+        fitted = functools.partial(_fitted_codes, matrix, layout)
+        if add_matrix(image, matrix.name, layout, matrix.shape, fitted, executor, multiple):
             return
-    raise AssertionError(f"no layout holds {tensor}")
+    raise AssertionError(f"no layout holds {matrix.tensor}")
 
 
 def add_matrix(
@@ -91,9 +93,9 @@ def _scale_bytes(rows: int) -> int:
     return 4 * round_up(rows, 64)
 
 
-def _fitted_codes(tensor: Tensor, layout: Layout, start: int, stop: int) -> Codes | None:
-    kind = tensor.type
-    codes, scales, mins = tensor.codes(start, stop)
+def _fitted_codes(matrix: StoredMatrix, layout: Layout, start: int, stop: int) -> Codes | None:
+    kind = matrix.tensor.type
+    codes, scales, mins = matrix.codes(start, stop)
     if layout.levels < kind.levels and codes.max() >= layout.levels:
         return None
     if kind.group and not layout.group:

@@ -1,0 +1,159 @@
+"""The steps of a linear layer: its input normalized and rounded to int8 as each matrix needs, then the products.
+
+Buffers come from `memory.rows`, with a row for each of the program's tokens.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggufio.types import round_up
+from ternary.kernels import memory, records
+from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Matrix, PackedMatrix
+from ternary.kernels.pool import system_function
+from ternary.kernels.program import Call, Program
+from ternary.kernels.records import Combine
+
+
+class Product(NamedTuple):
+    matrix: Matrix
+    out: np.ndarray
+    combine: Combine = Combine.STORE
+
+
+class Norm(NamedTuple):
+    weight: np.ndarray  # from memory.rows
+    epsilon: float
+
+
+def normalize(program: Program, x: np.ndarray, norm: Norm, out: np.ndarray) -> None:
+    _check_rows(program, out, x.shape[1])
+    program.add(Call("normalize", {}), [out], **_row_arguments(program, x, norm, out))
+
+
+def linear(program: Program, x: np.ndarray, products: Sequence[Product], norm: Norm | None = None) -> None:
+    """Multiply the (normalized) rows of x by each matrix. Neighbours that can share their input do."""
+    floats, form = x, None
+    if norm and any(isinstance(product.matrix, DenseMatrix) for product in products):
+        floats = _scratch_rows(program, x)
+        normalize(program, x, norm, floats)
+    for product in products:
+        matrix = product.matrix
+        # Each thread rounds a lone token for itself, so no barrier keeps x from changing under it.
+        assert not np.may_share_memory(x, product.out) and x.shape[1] == matrix.columns
+        if isinstance(matrix, DenseMatrix):
+            _multiply_floats(program, floats, matrix, product)
+            continue
+        if form != (form := _input_form(matrix)):
+            rounded = _quantize(program, x, norm, *form)
+        _multiply_bytes(program, rounded, matrix, product)
+
+
+def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.ndarray, out: np.ndarray) -> np.void:
+    """Multiply one token by the rows of a float matrix, or the tiles of a grouped one, that `picks` lists.
+
+    This ends the program. Before each run, set `rows` in the returned arguments to the number of outputs.
+    """
+    if isinstance(matrix, DenseMatrix):
+        _multiply_floats(program, x, matrix, Product(matrix, out), picks)
+    else:
+        assert matrix.layout.group  # so that its row scales are all the same
+        _multiply_bytes(program, _quantize(program, x, None, *_input_form(matrix)), matrix, Product(matrix, out), picks)
+    return program.last_arguments()
+
+
+def _input_form(matrix: PackedMatrix) -> tuple[int, int]:
+    return matrix.layout.group, matrix.layout.stored_zero
+
+
+def _scratch_rows(program: Program, x: np.ndarray) -> np.ndarray:
+    if x.shape not in program.scratch:
+        program.scratch[x.shape] = memory.rows(*x.shape)
+    return program.scratch[x.shape]
+
+
+def _quantize(program: Program, x: np.ndarray, norm: Norm | None, group: int, zero: int) -> np.ndarray:
+    """A row of the result is a token's bytes, then a `records.SEGMENT` for each group of them."""
+    columns, key = x.shape[1], (x.shape, group)
+    if key not in program.scratch:
+        size = _segments_offset(columns) + (-(-columns // group) if group else 1) * records.SEGMENT.itemsize
+        assert size <= records.PRIVATE_BYTES
+        program.scratch[key] = memory.zeros((round_up(len(x), records.TOKEN_PADDING), round_up(size, 128) + 64))
+    out = program.scratch[key]
+    arguments = _row_arguments(program, x, norm, out)
+    program.add(Call("quantize", {"group": group}), [out], **arguments, segments=_segments_offset(columns), zero=zero)
+    return out
+
+
+def _multiply_bytes(
+    program: Program, rounded: np.ndarray, matrix: PackedMatrix, product: Product, picks: np.ndarray | None = None
+) -> None:
+    layout = matrix.layout
+    assert matrix.nbytes >= layout.size(matrix.rows, matrix.columns)
+    program.add(
+        Call("dot", {"layout": layout}, layout.isa.table_kernel if layout.block == TERNARY_BLOCK else None),
+        [product.out],
+        **_product_arguments(program, rounded, product),
+        row_scales=matrix.row_scales,
+        segments=_segments_offset(matrix.columns),
+        picks=picks,
+    )
+
+
+def _multiply_floats(
+    program: Program, x: np.ndarray, matrix: DenseMatrix, product: Product, picks: np.ndarray | None = None
+) -> None:
+    _check_rows(program, x, matrix.columns)
+    program.add(
+        Call("dense", {"format": matrix.kind, "tail": matrix.columns % program.pool.isa.lanes}),
+        [product.out],
+        **_product_arguments(program, x, product),
+        scale=matrix.scale,
+        picks=picks,
+        read=system_function("pread") if picks is not None and matrix.file >= 0 else None,
+        file=matrix.file,
+        file_offset=matrix.file_offset,
+    )
+
+
+def _segments_offset(columns: int) -> int:
+    return round_up(columns, TERNARY_BLOCK) + 64
+
+
+def _check_rows(program: Program, buffer: np.ndarray, width: int) -> None:
+    """Kernels check no bounds, and work in whole blocks."""
+    padded = buffer.strides[0] >= 4 * round_up(width, TERNARY_BLOCK)
+    tokens = 1 if program.capacity == 1 else round_up(program.capacity, records.TOKEN_TILE)
+    if not (buffer.dtype == np.float32 and padded and buffer.shape[1] == width and len(buffer) >= tokens):
+        raise ValueError(f"a buffer of {buffer.shape} is not from memory.rows({tokens}, {width})")
+
+
+def _product_arguments(program: Program, source: np.ndarray, product: Product) -> dict[str, Any]:
+    matrix, out, combine = product
+    _check_rows(program, out, matrix.rows)
+    return {
+        "input": source,
+        "input_stride": source.strides[0],
+        "out": out,
+        "out_stride": out.strides[0],
+        "combine": int(combine),
+        "weights": matrix.data,
+        "rows": matrix.rows,
+        "columns": matrix.columns,
+    }
+
+
+def _row_arguments(program: Program, x: np.ndarray, norm: Norm | None, out: np.ndarray) -> dict[str, Any]:
+    weight, epsilon = norm or (None, 0.0)
+    _check_rows(program, x, x.shape[1] if weight is None else len(weight))
+    assert x.shape[1] <= records.MAX_WIDTH
+    return {
+        "input": x,
+        "input_stride": x.strides[0],
+        "columns": x.shape[1],
+        "norm": weight,
+        "epsilon": epsilon,
+        "out": out,
+        "out_stride": out.strides[0],
+    }

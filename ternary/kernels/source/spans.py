@@ -1,0 +1,21 @@
+"""How the attention kernels find their tokens, and those tokens' keys and values."""
+
+from ternary.kernels.kv_layout import head_bytes
+from ternary.kernels.records import BATCH, SPAN
+from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.record import Record
+from ternary.kernels.source.values import I64, Value
+from ternary.kernels.source.vector import Emitter
+
+
+@inline
+def span_count(e: Emitter, a: Record) -> Value:
+    return Record(e, a.batch, BATCH.fields).span_count
+
+
+def span_at(e: Emitter, a: Record, index: Value) -> Record:
+    return Record(e, Record(e, a.batch, BATCH.fields).spans + index * SPAN.itemsize, SPAN.fields)
+
+
+def cached_head(e: Emitter, a: Record, span: Record, chunk: Value, kv_head: Value, head_size: int) -> Value:
+    return e.scalar(I64, span.chunks + 8 * chunk) + (a.layer * a.kv_heads + kv_head) * head_bytes(head_size)

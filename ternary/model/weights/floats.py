@@ -1,0 +1,40 @@
+"""Tensors that kernels read as floats. They are copied: touching a mapped file that has shrunk kills the process."""
+
+import os
+from concurrent.futures import Executor
+
+import numpy as np
+
+from ggufio import Tensor
+from ternary.kernels import memory
+from ternary.kernels.layout import DenseMatrix
+from ternary.model.tensors import StoredMatrix
+
+_PIECE = 1 << 24
+
+
+def read_parameter(tensor: Tensor) -> np.ndarray:
+    """A vector gets the padding that kernels need."""
+    if len(tensor.shape) > 1:
+        return tensor.floats()
+    vector = memory.rows(1, tensor.shape[0])[0]
+    vector[:] = tensor.floats()
+    return vector
+
+
+def read_matrix(stored: StoredMatrix, executor: Executor) -> DenseMatrix:
+    data = memory.zeros(stored.nbytes)
+    list(executor.map(lambda start: fill(stored, data, start, start + _PIECE), range(0, len(data), _PIECE)))
+    return DenseMatrix(stored.tensor.type.name, stored.shape[0], stored.shape[1], data)
+
+
+def leave_in_file(stored: StoredMatrix) -> DenseMatrix:
+    """For a matrix of which few rows are needed. While its `file` is set, call `fill` before using all of it."""
+    tensor, (rows, columns) = stored.tensor, stored.shape
+    if not hasattr(os, "pread"):  # Windows, which lets nobody shrink a mapped file
+        return DenseMatrix(tensor.type.name, rows, columns, tensor.data)
+    return DenseMatrix(tensor.type.name, rows, columns, memory.zeros(tensor.nbytes), tensor.fileno, tensor.offset)
+
+
+def fill(stored: StoredMatrix, data: np.ndarray, start: int = 0, stop: int | None = None) -> None:
+    stored.tensor.read_into(data[start:stop], stored.first * (stored.nbytes // stored.shape[0]) + start)
