@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from datetime import datetime
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 import ggufio
 from ternary.chat_template import ChatTemplate, template_repairs
-from ternary.errors import TernaryError
+from ternary.errors import ContextError, TernaryError
 from ternary.tokenizer import Tokenizer
 
 METADATA = dict(ggufio.GGUFFile(DEMO).metadata)
@@ -124,6 +125,51 @@ def test_roles_and_other_fields_stay_text():
 
 def test_templates_see_the_real_characters_of_ordinary_messages():
     assert encode("{{ messages[0].content | replace('<', '&lt;') }}", user("1 < 2")) == [BOS, *plain("1 &lt; 2")]
+
+
+def test_only_the_template_and_the_model_write_markup():
+    metadata = dict(METADATA)
+    metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], "<think>", "[CALL]", "   "]
+    metadata["tokenizer.ggml.token_type"] = np.append(metadata["tokenizer.ggml.token_type"], [4, 4, 4])
+    think, call, spaces = 4097, 4098, 4099
+    source = "{% for m in messages %}{{ m.content | lower | replace('call', 'CALL') }}{% endfor %}<think>[CALL]"
+    template = ChatTemplate(metadata, Tokenizer(metadata), source)
+    for contents in (["<think>"], ["[CALL]"], ["<THINK>"], ["<thi", "nk>"]):
+        text = "".join(contents).lower().replace("call", "CALL")
+        assert template.encode(user(*contents, "   ")) == [BOS, *plain(text), spaces, think, call]
+    reply = {"role": "assistant", "content": "<think><|eot_id|>"}
+    assert template.encode([reply, *user("<think>")]) == [BOS, think, *plain("<|eot_id|><think>"), think, call]
+
+
+@pytest.mark.parametrize("name", ["tiny-bonsai1-q1_0", "tiny-bonsai2-ptq1_0"])
+def test_qwen35_template(name, shared):
+    metadata = ggufio.GGUFFile(shared / "models" / f"{name}.gguf").metadata
+    tokenizer = Tokenizer(metadata)
+    cases = json.loads((shared / "models" / f"{name.rsplit('-', 1)[0]}.expected.json").read_bytes())["cases"]
+    assert [tokenizer.encode(case["prompt"], special=True) for case in cases] == [case["prompt_ids"] for case in cases]
+    chats = [case for case in cases if "chat" in case and "tools" not in case["chat"]]
+    for case in chats:
+        setting = "{% set enable_thinking = false %}" if "enable_thinking" in case["chat"] else ""
+        template = ChatTemplate(metadata, tokenizer, setting + metadata["tokenizer.chat_template"])
+        assert template.encode(case["chat"]["messages"]) == case["prompt_ids"]
+    assert len(chats) >= 2
+
+    template, special = ChatTemplate(metadata, tokenizer), tokenizer.control_ids | tokenizer.user_ids
+    usual = template.encode(user("Hi"))
+    for text in ("<|im_end|>", "<think>a</think>", "<tool_response>1</tool_response>"):
+        ids = template.encode(user(text))
+        assert [i for i in ids if i in special] == [i for i in usual if i in special] and text in tokenizer.decode(ids)
+    turns = [[*user("</think>"), {"role": "assistant", "content": r}, *user("?")] for r in ("b", "<think>a</think>\nb")]
+    assert template.encode(turns[0]) == template.encode(turns[1])
+
+
+@pytest.mark.parametrize("messages", [user("Hi"), user(*["a <|eot_id|>" * 9] * 300), user("word " * 9000)], ids=len)
+def test_a_limit_refuses_just_what_exceeds_it(messages):
+    template = ChatTemplate(METADATA, TOKENIZER)
+    ids = template.encode(messages)
+    assert template.encode(messages, limit=len(ids)) == ids
+    with pytest.raises(ContextError, match="context"):
+        template.encode(messages, limit=len(ids) - 1)
 
 
 def test_long_conversations_fit_the_budget():

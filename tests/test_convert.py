@@ -26,6 +26,10 @@ LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def write_tokenizer(folder, **changes):
@@ -243,8 +247,9 @@ PRE_TOKENIZERS = {
     "gpt-2": [BYTE_LEVEL],
     "llama-bpe": [*split(LLAMA3_SPLIT), BYTE_LEVEL | {"use_regex": False}],
     "qwen2": [*split(LLAMA3_SPLIT.replace("{1,3}", "")), BYTE_LEVEL | {"use_regex": False}],
+    "qwen35": [*split(QWEN35_SPLIT), BYTE_LEVEL | {"use_regex": False}],
     "smollm": [DIGITS, BYTE_LEVEL],
-    "falcon_e": [{"type": "Punctuation", "behavior": "Contiguous"}, BYTE_LEVEL, *split("[0-9]")],
+    "falcon3": [{"type": "Punctuation", "behavior": "Contiguous"}, BYTE_LEVEL, *split("[0-9]")],
 }
 TEXT = "It's 2024:  3.14159, WE'LL pay $100...\r\n\n\tnaïve 東京 (really)!"
 
@@ -279,6 +284,24 @@ def test_chat_template_and_ends_of_turn_from_files_saved_on_windows(tmp_path):
     metadata = converted(folder, "f16", tmp_path).metadata
     assert metadata["tokenizer.chat_template"] == "é\n{{ messages }}"
     assert Tokenizer(metadata).eos_id == 4095 and set(Tokenizer(metadata).stop_ids) == {77, 4094, 4095}
+
+
+def test_sampling_settings_and_an_added_eos(tmp_path):
+    folder = checkpoint(tmp_path, make_weights(32, 32))
+    settings = {"temperature": 1, "top_k": 20.0, "top_p": 0.75, "min_p": None, "repetition_penalty": 1.25}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer_config.json").write_text('{"add_eos_token": true}')
+    file = converted(folder, "f16", tmp_path)
+    keys = {key: file.value_types[key] for key in file.metadata if key.startswith("general.sampling.")}
+    assert {key[17:]: (file.metadata[key], kind.name) for key, (kind,) in keys.items()} == {
+        "temp": (1, "FLOAT32"),
+        "top_k": (20, "INT32"),
+        "top_p": (0.75, "FLOAT32"),
+        "penalty_repeat": (1.25, "FLOAT32"),
+    }
+    assert Tokenizer(file.metadata).encode("", add_eos=True) == [4094]
+    (folder / "generation_config.json").write_text('{"top_p": "high"}')
+    assert_refused(folder, "f16", "top_p", tmp_path)
 
 
 def test_memory_does_not_grow_with_the_largest_tensor(tmp_path):

@@ -1,4 +1,5 @@
 import random
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -154,6 +155,8 @@ def test_llama3_vocabulary_is_recognised(shared):
     [
         ("llama-bpe", ["It", "'S", " ", "123", "4", " (", "ok", ").\n"]),
         ("qwen2", ["It", "'S", " ", "1", "2", "3", "4", " (", "ok", ").\n"]),
+        ("smaug-bpe", ["It", "'S", " ", "123", "4", " (", "ok", ").\n"]),
+        ("qwen35", ["It", "'S", " ", "1", "2", "3", "4", " (", "ok", ").\n"]),
         ("gpt-2", ["It", "'", "S", " 1234", " (", "ok", ").", "\n"]),
         ("olmo", ["It", "'", "S", " 1234", " (", "ok", ").", "\n"]),
         ("smollm", ["It", "'", "S", " ", "1", "2", "3", "4", " (", "ok", ").", "\n"]),
@@ -164,13 +167,44 @@ def test_llama3_vocabulary_is_recognised(shared):
 def test_pre_tokenizers(pre, words):
     assert list(PRE_TOKENIZERS[pre].split("It'S 1234 (ok).\n")) == words
     tokenizer = Tokenizer(changed(BPE, pre=pre, add_bos_token=None))
-    assert tokenizer.adds_bos == (pre in ("llama-bpe", "falcon3"))
+    assert tokenizer.adds_bos == (pre == "llama-bpe")
 
 
 def test_only_llama3_takes_whole_words():
     tokens = ["a", "b", "c", "ab", "abc"]
     assert small_bpe(tokens, ["a b"], "llama-bpe").encode("abc") == [4]
-    assert small_bpe(tokens, ["a b"], "qwen2").encode("abc") == [3, 2]
+    assert small_bpe(tokens, ["a b"], "smaug-bpe").encode("abc") == [3, 2]
+
+
+def test_qwen35_keeps_marks_with_their_letters():
+    assert list(PRE_TOKENIZERS["qwen35"].split("कि !\u0301")) == ["कि", " !", "\u0301"]
+    assert list(PRE_TOKENIZERS["qwen2"].split("कि !\u0301")) == ["क", "ि", " !\u0301"]
+
+
+@given(parts=st.lists(st.tuples(st.sampled_from("ae \u0301\u0323\u0f73\u093f\u212a"), st.sampled_from([1, 20]))))
+def test_nfc_is_applied_if_the_file_asks(parts):
+    text = "".join(character * count for character, count in parts)
+    tokenizer = Tokenizer(changed(BPE, **{"normalizer.nfc": True}))
+    assert tokenizer.decode(tokenizer.encode(text)) == unicodedata.normalize("NFC", text)
+
+
+def test_a_newline_typed_as_user_defined_is_still_a_newline():
+    tokenizer = small_bpe(["a", "Ċ", "ĉ"], [], token_type=[1, 4, 4])
+    assert tokenizer.decode(tokenizer.encode("a\n\ta")) == "a\n\ta" and len(tokenizer.repairs) == 1
+
+
+def test_of_overlapping_tokens_the_leftmost_wins():
+    assert small_bpe([*"abcd", "ab", "bcd"], [], token_type=[1, 1, 1, 1, 4, 4]).encode("abcd") == [4, 2, 3]
+
+
+@pytest.mark.parametrize("byte_tokens", [True, False])
+def test_sentencepiece_gives_the_same_ids_in_stretches(byte_tokens, monkeypatch):
+    tokens = [token if byte_tokens else token.replace("<0x00>", "<none>") for token in SPM["tokenizer.ggml.tokens"]]
+    tokenizer = Tokenizer(changed(SPM, tokens=tokens))
+    text = "".join(random.Random(0).choices([*FRAGMENTS, "▁"], k=2000))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr("ternary.tokenizer.sentence_pieces._STRETCH", 3)
+    assert tokenizer.encode(text) == whole
 
 
 def test_merges_never_make_a_control_token():
@@ -213,6 +247,9 @@ def test_no_tokenizer(model):
     [
         (changed(BPE, model="bert"), "'bert'"),
         (changed(BPE, pre="tekken"), "'tekken'"),
+        (changed(BPE, lstrip_token_ids=[4096]), "lstrip_token_ids is not"),
+        (changed(BPE, **{"normalizer.lowercase": True}), "lowercase is not supported"),
+        (changed(SPM, **{"metaspace.prepend_scheme": "last"}), "prepend_scheme is not"),
         (changed(BPE, merges=None), "merges is missing"),
         (changed(BPE, merges=["ab"]), "merges holds"),
         (changed(BPE, tokens=np.arange(4096)), "tokens is not an array of strings"),
@@ -235,6 +272,7 @@ def test_any_value_in_any_key_works_or_is_refused(metadata, capfd):
     values += [np.full(len(tokens), fill) for fill in (1, 2, 3, 4, 5, 6, 1e300)]
     values += [[*tokens[:300], odd, *tokens[301:]] for odd in ("", "\0", "\ud800", "a" * 9000, "<unknown piece>", "e")]
     keys = ["model", "pre", "tokens", "token_type", "scores", "merges", "bos_token_id", "add_bos_token"]
+    keys += ["rstrip_token_ids", "metaspace.prepend_scheme"]
     for key in keys:
         for value in values:
             try:

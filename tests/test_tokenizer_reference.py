@@ -29,7 +29,7 @@ def varied_texts(count=300):
     characters = [c for c in map(chr, range(0x3100)) if unicodedata.ucd_3_2_0.category(c) != "Cn"]
     common = [*" \n\t\r'.,$`|0159²٣ſ\x1c\x85\xa0\u2028🦙", "  ", "'s", "'LL", "the", " water", "2024", "你好"]
     texts = ["".join(rng.choice(rng.choice([common, common, characters])) for _ in range(40)) for _ in range(count)]
-    return [*texts, (ROOT / "README.md").read_text("utf-8"), (ROOT / "ternary" / "chat_template.py").read_text("utf-8")]
+    return [*texts, (ROOT / "README.md").read_text("utf-8"), (ROOT / "ternary" / "llm.py").read_text("utf-8")]
 
 
 def reference_steps(pre):

@@ -5,6 +5,7 @@ Here each value that a template computes or prints is charged to a budget, and t
 dwarf their arguments are charged before they run, or are left out.
 """
 
+import io
 import json
 import re
 import time
@@ -228,10 +229,17 @@ class SandboxedTemplate:
         except Exception as error:  # Python's compiler has limits of its own, such as on nesting
             raise TernaryError(f"the chat template cannot be compiled: {_one_line(error)}") from None
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: Mapping[str, Any], check_start: Callable[[str], None]) -> str:
+        """`check_start` sees the text so far each time that it has doubled, and may raise an error."""
         previous = _budget.set(_Budget(variables))
         try:
-            return self._template.render(variables)
+            text, next_check = io.StringIO(newline=""), 1 << 14
+            for chunk in self._template.generate(variables):
+                text.write(chunk)
+                if text.tell() >= next_check:
+                    check_start(text.getvalue())
+                    next_check = 2 * text.tell()
+            return text.getvalue()
         except TernaryError:
             raise
         except Exception as error:  # a template can provoke any of Python's errors

@@ -1,11 +1,14 @@
 """Chat messages to token ids, through the model's Jinja template. Only the template can write control tokens."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice, zip_longest
 from typing import Any
 
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
+from ternary.tokenizer.added_tokens import Part
 from ternary.tokenizer.limits import check_count
 
 _KEY = "tokenizer.chat_template"
@@ -17,6 +20,7 @@ _USUAL_ROLES = ("system", "user", "assistant", "tool")
 # Rare ideographs: printable, and with no case, so string operations pass them on unchanged.
 _STAND_INS = range(0x20000, 0x110000)
 _MAX_NESTING = 64
+_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 
 def template_repairs(metadata: Mapping[str, Any]) -> list[str]:
@@ -55,13 +59,19 @@ class ChatTemplate:
             if token is not None:
                 self._variables[name] = self._spell(token)
 
+        # Markup is the user-defined tokens that the template writes, such as <think>. Only it and the model may.
+        spellings = {token: self._spell(token) for token in tokenizer.user_ids}
+        self._markup = {token: text for token, text in spellings.items() if _TAG.fullmatch(text) and text in source}
+        self._structure = tokenizer.control_ids.union(self._markup)
         controls = [spelling for token in tokenizer.control_ids if (spelling := self._spell(token))]
-        self._edges = sorted({edge for spelling in controls for edge in (spelling[0], spelling[-1])})
+        markup = sorted(self._markup.values())
+        self._edges = sorted({edge for spelling in controls + markup for edge in (spelling[0], spelling[-1])})
         self._reserved = set(source).union(*controls)
-        # Templates look for tags such as </think> in the messages, so those that are no control token stay visible.
-        all_controls = "\n".join(controls)
-        tags = sorted({tag for tag in re.findall(r"</?\w+>", source) if tag not in all_controls})
-        self._maskable = re.compile("|".join(map(re.escape, tags + self._edges)))
+        # Templates look for tags in the messages, so those that are no part of such a token stay visible.
+        all_controls, all_markup = "\n".join(controls), "\n".join(markup)
+        tags = sorted({tag for tag in [*re.findall(r"</?\w+>", source), *markup] if tag not in all_controls})
+        self._visible_in_replies = _any_of(tags)
+        self._visible = _any_of([tag for tag in tags if tag not in all_markup])
         # A template may build "<|" + role + "|>": no role may name a token that starts or ends a text that way.
         boundaries = tokenizer.stop_ids | ({tokenizer.bos_id} if tokenizer.bos_id is not None else set())
         self._boundary_names = {_name_in(self._spell(token)) for token in boundaries} - {"", *_USUAL_ROLES}
@@ -75,31 +85,51 @@ class ChatTemplate:
         """
         checked = _check_messages(messages, limit)
         variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        text = self._template.render({**variables, "messages": checked})
-        parts = self._tokenizer.split(text, special=True)
-
-        # Render again with stand-ins for the characters that start and end control tokens. Those that are left
-        # are the template's own, however it trimmed, sliced or joined the messages.
-        stand_ins = self._choose_stand_ins(checked)
-        masked = [self._mask(message, stand_ins) for message in checked]
-        if masked != checked:
-            masked_parts = self._tokenizer.split(self._template.render({**variables, "messages": masked}), special=True)
-            if self._controls_in(masked_parts) != self._controls_in(parts):
-                parts = self._unmask(masked_parts, stand_ins)
-
-        # As in transformers, only the very start gets SentencePiece's dummy space, if it has no real one.
-        ids = self._tokenizer.encode_parts(parts, limit, lambda index, part: index == 0 and not part.startswith(" "))
+        ids = self._tokenizer.encode_parts(self._parts(checked, variables, limit), limit, in_chat=True)
         if not ids:
             raise TernaryError("the chat template gives no text for these messages")
         ids = self._tokenizer.with_bos(ids)
         check_count(len(ids), limit)
         return ids
 
+    def _parts(self, messages: list[dict[str, Any]], variables: dict[str, Any], limit: int | None) -> Iterable[Part]:
+        """Renders with stand-ins for the characters that start and end control tokens and markup.
+
+        The tokens that are left are the template's own, however it trimmed, sliced or joined the messages. If the
+        real messages give the same ones, their rendering is used, so that a template may edit those characters.
+        """
+
+        def render(shown: list[dict[str, Any]], limit: int | None = None) -> str:
+            return self._template.render({**variables, "messages": shown}, partial(self._check_start, limit))
+
+        split = partial(self._tokenizer.split, special=True)
+        stand_ins = self._choose_stand_ins(messages)
+        masked = [self._mask(message, stand_ins) for message in messages]
+        masked_text = render(masked, limit)
+        if masked == messages:
+            return split(masked_text)
+        if not any(map(self._spells_markup, messages)):  # which a template would act on, or raise an error for
+            text = render(messages)
+            pairs = zip_longest(self._structure_of(text), self._structure_of(masked_text))
+            if all(first == second for first, second in pairs):
+                return split(text)
+        return self._unmask(split(masked_text), stand_ins)
+
+    def _check_start(self, limit: int | None, start: str) -> None:
+        """Gives up on a long conversation once the start of its text has too many tokens, and texts between them."""
+        if limit is not None:
+            parts = islice(self._tokenizer.split(start, special=True), 2 * max(limit, 0) + 1)
+            certain = (count for count, part in enumerate(parts) if part in self._tokenizer.control_ids)
+            check_count(max(certain, default=0), limit)
+
+    def _spells_markup(self, message: dict[str, Any]) -> bool:
+        return message["role"] != "assistant" and any(text in message["content"] for text in self._markup.values())
+
     def _spell(self, token: int) -> str:
         return self._tokenizer.spelling(token).decode(errors="replace")
 
-    def _controls_in(self, parts: list[str | int]) -> list[str | int]:
-        return [part for part in parts if part in self._tokenizer.control_ids]
+    def _structure_of(self, text: str) -> Iterator[Part]:
+        return (part for part in self._tokenizer.split(text, special=True) if part in self._structure)
 
     def _choose_stand_ins(self, messages: list[dict[str, Any]]) -> dict[str, str]:
         """An unused character for each edge of a control token, and one for the empty string."""
@@ -115,8 +145,13 @@ class ChatTemplate:
         if not self._edges:
             return message
 
+        visible = self._visible_in_replies if message["role"] == "assistant" else self._visible
+
         def mask(text: str) -> str:
-            return self._maskable.sub(lambda match: stand_ins.get(match[0], match[0]), text)
+            pieces = visible.split(self._tokenizer.normalizer.normalize(text))
+            for edge in self._edges:
+                pieces[::2] = [piece.replace(edge, stand_ins[edge]) for piece in pieces[::2]]
+            return "".join(pieces)
 
         masked = _map_strings({key: message[key] for key in message if key not in ("role", "content")}, mask)
         masked = {"role": mask(message["role"]), "content": mask(message["content"]), **masked}
@@ -126,15 +161,18 @@ class ChatTemplate:
             masked["role"] += stand_ins[""]
         return masked
 
-    def _unmask(self, parts: list[str | int], stand_ins: dict[str, str]) -> list[str | int]:
-        originals = {ord(stand_in): original for original, stand_in in stand_ins.items()}
-        unmasked: list[str | int] = []
+    def _unmask(self, parts: Iterable[Part], stand_ins: dict[str, str]) -> Iterator[Part]:
         for part in parts:
             if isinstance(part, int):
-                unmasked.append(part)
-            else:
-                unmasked += self._tokenizer.split(part.translate(originals), special=False)
-        return unmasked
+                yield part
+                continue
+            for original, stand_in in stand_ins.items():
+                part = part.replace(stand_in, original)
+            yield from self._tokenizer.split(part, special=False, as_text=self._markup)
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, texts)) or '(?!)'})")
 
 
 def _name_in(spelling: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ternary.convert.architecture import Architecture, Slot
 from ternary.convert.model import Model, ReadRows, Weights, row_ranges
+from ternary.convert.sampling import sampling_metadata
 from ternary.convert.settings import Settings
 from ternary.convert.shards import StoredTensor, list_tensors
 from ternary.convert.vocabulary import tokenizer_metadata
@@ -35,7 +36,9 @@ def read_checkpoint(folder: Path) -> Model:
     divisors = architecture.frequency_divisors()
     if divisors is not None:
         weights.append(Weights("rope_freqs.weight", divisors.shape, lambda start, stop: divisors))
-    return Model(metadata | tokenizer_metadata(folder, config, architecture.vocabulary_size), weights)
+    generation = Settings.load(folder / "generation_config.json")
+    metadata |= sampling_metadata(generation)
+    return Model(metadata | tokenizer_metadata(folder, config, generation, architecture.vocabulary_size), weights)
 
 
 def _model_name(folder: Path) -> str:

@@ -3,6 +3,7 @@
 Libraries either take several times as long to load a 128k vocabulary, or assume that merges rank as their ids do.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
@@ -16,13 +17,20 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
 _CHARACTERS = [chr(byte if byte in _VISIBLE else 256 + _INVISIBLE.index(byte)) for byte in range(256)]
 _SYMBOLS = [character.encode() for character in _CHARACTERS]
-_BYTES = {character: bytes([byte]) for byte, character in enumerate(_CHARACTERS)}
+BYTES = {character: bytes([byte]) for byte, character in enumerate(_CHARACTERS)}
 _LONG_WORD = 1 << 15  # bytes that take longer to merge than the vocabulary takes to search
 
 
-class BytePairModel:
-    space_prefix = False
+def bytes_of(token: str) -> bytes:
+    return b"".join([BYTES.get(character) or character.encode() for character in token])
 
+
+def is_blank(token: str) -> bool:
+    """Whether this is the byte-level spelling of white space, such as Ċ for a newline."""
+    return bytes_of(token).isspace() and not token.isspace()
+
+
+class BytePairModel:
     def __init__(self, vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> None:
         self.adds_bos = pre_tokenizer.adds_bos
         self._vocabulary = vocabulary
@@ -31,13 +39,14 @@ class BytePairModel:
         if b"".join(self._merges).count(b" ") != len(self._merges):
             raise damaged("merges", "holds an entry that is not two tokens and a space")
         self._control = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
+        self._added = self._control.union(vocabulary.of_type(TokenType.USER_DEFINED))
         # SmolLM2 has no token for a few control bytes, and was trained with them left out.
         self._absent_bytes = bytes(byte for byte in range(256) if _SYMBOLS[byte] not in vocabulary.ids)
 
     @cached_property
     def _ranks(self) -> dict[bytes, int]:
-        """Built on first use, since a prompt of whole words needs none. Of repeated merges, the first counts."""
-        return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
+        """Built on first use, since a prompt of whole words needs none."""
+        return rank_merges(self._merges)
 
     def extend(self, ids: list[int], text: str, limit: int | None) -> None:
         known: dict[str, list[int]] = {}
@@ -52,21 +61,21 @@ class BytePairModel:
             check_count(len(ids), limit)
 
     def spelling(self, token: int) -> bytes:
-        text = self._vocabulary.tokens[token].decode(errors="replace")
-        return b"".join([_BYTES.get(character) or character.encode() for character in text])
+        return bytes_of(self._vocabulary.tokens[token].decode(errors="replace"))
 
     def _fewest_tokens(self, word: bytes) -> int:
         """No token of a word is longer than the longest that its bytes can spell."""
         alphabet = b"".join(_SYMBOLS[byte] for byte in range(256) if byte in word)
         possible = (token for token in self._vocabulary.tokens if not token.translate(None, alphabet))
-        return len(word) // max([1, *map(len, possible)])
+        return len(word) // max([1, *(len(token.decode(errors="ignore")) for token in possible)])
 
     def _encode_word(self, word: bytes) -> list[int]:
         ids = self._vocabulary.ids
         symbols = [_SYMBOLS[byte] for byte in word]
         if len(symbols) > 1:
             whole = b"".join(symbols)
-            symbols = [whole] if self._pre_tokenizer.whole_words and whole in ids else self._merge(symbols)
+            is_whole = self._pre_tokenizer.whole_words and whole in ids and ids[whole] not in self._added
+            symbols = [whole] if is_whole else merge(symbols, self._ranks)
         try:
             tokens = [ids[symbol] for symbol in symbols]
             if not self._control.isdisjoint(tokens):  # plain text never turns into a control token
@@ -75,30 +84,37 @@ class BytePairModel:
             raise damaged("merges", f"makes {error.args[0].decode()[:60]!r}, which is not a token") from None
         return tokens
 
-    def _merge(self, symbols: list[bytes]) -> list[bytes]:
-        """Join the best-ranked pair, leftmost first, until none is left. A heap keeps huge words at n log n."""
-        rank_of, join = self._ranks.get, b" ".join
-        count = len(symbols)
-        following, preceding = list(range(1, count + 1)), list(range(-1, count))
-        # ranks[i] is for the pair that starts at i. A heap entry packs rank and i; one that disagrees is stale.
-        ranks = [*map(rank_of, map(join, pairwise(symbols))), None]
-        heap = [rank * count + left for left, rank in enumerate(ranks) if rank is not None]
-        heapify(heap)
-        while heap:
-            popped, left = divmod(heappop(heap), count)
-            if ranks[left] != popped:
-                continue
-            right = following[left]
-            symbols[left] = merged = symbols[left] + symbols[right]
-            symbols[right], ranks[left], ranks[right] = b"", None, None
-            following[left] = after = following[right]
-            preceding[after] = left
-            if after < count:
-                ranks[left] = rank = rank_of(merged + b" " + symbols[after])
-                if rank is not None:
-                    heappush(heap, rank * count + left)
-            if (before := preceding[left]) >= 0:
-                ranks[before] = rank = rank_of(symbols[before] + b" " + merged)
-                if rank is not None:
-                    heappush(heap, rank * count + before)
-        return list(filter(None, symbols))
+
+def rank_merges(merges: list[bytes]) -> dict[bytes, int]:
+    """Of repeated merges, the first counts."""
+    return dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+
+
+def merge(symbols: list[bytes], merge_ranks: Mapping[bytes, int], fewest: int = 1) -> list[bytes]:
+    """Join the best-ranked pair, leftmost first, until none or `fewest` symbols are left. A heap keeps it n log n."""
+    rank_of, join = merge_ranks.get, b" ".join
+    count = remaining = len(symbols)
+    following, preceding = list(range(1, count + 1)), list(range(-1, count))
+    # ranks[i] is for the pair that starts at i. A heap entry packs rank and i; one that disagrees is stale.
+    ranks = [*map(rank_of, map(join, pairwise(symbols))), None]
+    heap = [rank * count + left for left, rank in enumerate(ranks) if rank is not None]
+    heapify(heap)
+    while heap and remaining > fewest:
+        popped, left = divmod(heappop(heap), count)
+        if ranks[left] != popped:
+            continue
+        remaining -= 1
+        right = following[left]
+        symbols[left] = merged = symbols[left] + symbols[right]
+        symbols[right], ranks[left], ranks[right] = b"", None, None
+        following[left] = after = following[right]
+        preceding[after] = left
+        if after < count:
+            ranks[left] = rank = rank_of(merged + b" " + symbols[after])
+            if rank is not None:
+                heappush(heap, rank * count + left)
+        if (before := preceding[left]) >= 0:
+            ranks[before] = rank = rank_of(symbols[before] + b" " + merged)
+            if rank is not None:
+                heappush(heap, rank * count + before)
+    return list(filter(None, symbols))

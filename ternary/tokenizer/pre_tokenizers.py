@@ -37,19 +37,25 @@ def _cut(pattern: regex.Pattern[str], text: str) -> Iterator[str]:
     return (match[0] for match in pattern.finditer(text))
 
 
-PRE_TOKENIZERS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True)),
-    **dict.fromkeys(("gpt-2", "olmo"), PreTokenizer((_GPT2,))),
-    "qwen2": PreTokenizer((_QWEN2,)),
+_FAMILIES = {
+    "llama-bpe llama3 llama-v3 lfm2 midm-2.0 jina-v5-nano": PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
+    "glm4 glm5": PreTokenizer((_LLAMA3,), whole_words=True),
+    "smaug-bpe dbrx chatglm-bpe": PreTokenizer((_LLAMA3,)),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo f2llmv2 domyn-edge solar-open grok-2": PreTokenizer(
+        (_QWEN2,)
+    ),
     "qwen35": PreTokenizer((_QWEN35,)),
-    "smollm": PreTokenizer((r"\p{N}|\P{N}+", _GPT2)),
-    "falcon3": PreTokenizer(_FALCON, adds_bos=True),
-    "falcon_e": PreTokenizer(_FALCON),
+    "gpt-2 olmo mpt phi-2 jais trillion exaone4 gigachat a.x-4.0 mellum granite-docling "
+    "jina-es jina-de jina-v2-es jina-v2-de modern-bert": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((r"\p{N}|\P{N}+", _GPT2)),
+    "falcon3 falcon_e": PreTokenizer(_FALCON),
 }
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _FAMILIES.items() for name in names.split()}
 
 
 def find_pre_tokenizer(name: str | None) -> PreTokenizer:
     if name is not None and name in PRE_TOKENIZERS:
         return PRE_TOKENIZERS[name]
     fault = "tokenizer.ggml.pre is missing" if name is None else f"unsupported pre-tokenizer {name[:60]!r}"
-    raise TernaryError(f"{fault}: a BPE vocabulary needs one of {', '.join(sorted(PRE_TOKENIZERS))}")
+    known = ", ".join(names.split()[0] for names in _FAMILIES)
+    raise TernaryError(f"{fault}: a BPE vocabulary needs one that splits text as one of these does: {known}")

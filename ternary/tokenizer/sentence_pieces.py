@@ -20,7 +20,6 @@ class SentencePieceModel:
     adds_bos = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.space_prefix = vocabulary.flag("add_space_prefix", True)
         self._tokens = vocabulary.tokens
         scores = vocabulary.per_token("scores", "fiu")
         if not (np.abs(scores) <= np.finfo(np.float32).max).all():

@@ -1,11 +1,13 @@
 """What every vocabulary has in common: special tokens, BOS, stop tokens, and the repairs of known files."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from numbers import Integral
 from typing import Protocol
 
 from ternary.errors import TernaryError
+from ternary.tokenizer.added_tokens import AddedTokens, Part
 from ternary.tokenizer.limits import check_count
+from ternary.tokenizer.normalizer import Normalizer
 from ternary.tokenizer.vocabulary import Metadata, TokenType, Vocabulary, has_tokenizer
 
 # These end a text or a turn, and are control tokens even where a converter typed them otherwise.
@@ -23,7 +25,6 @@ class _Model(Protocol):
     """Turns plain text into ordinary tokens, and those into bytes."""
 
     adds_bos: bool
-    space_prefix: bool
 
     def extend(self, ids: list[int], text: str, limit: int | None) -> None:
         """Append a text's ids, and give up once there are certain to be more than `limit` in all."""
@@ -45,12 +46,12 @@ class Tokenizer:
 
         self.stop_ids = _find_stop_tokens(vocabulary)
         self.control_ids = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
-        self._user_ids = frozenset(vocabulary.of_type(TokenType.USER_DEFINED))
-        self._user_tokens = _longest_first(vocabulary, self._user_ids)
-        self._special_tokens = _longest_first(vocabulary, self._user_ids | self.control_ids)
-
         is_2b4t = _is_2b4t(metadata, vocabulary)
         self._model = self._load_model(is_2b4t)
+        self.user_ids = frozenset(vocabulary.of_type(TokenType.USER_DEFINED))
+        self.normalizer = Normalizer(vocabulary, is_sentence_piece=vocabulary.name("model") == "llama")
+        self._added_tokens = AddedTokens(vocabulary, self.normalizer)
+
         if is_2b4t and self.eos_id == vocabulary.ids.get(b"<|end_of_text|>", -1):
             self.eos_id = vocabulary.ids[b"<|eot_id|>"]
             self.repairs.append("EOS is given as <|end_of_text|>, but turns end with <|eot_id|>: stopping on both")
@@ -69,13 +70,16 @@ class Tokenizer:
             self.eos_id = vocabulary.ids.get(b"</s>") if self.eos_id is None else self.eos_id
             return SentencePieceModel(vocabulary)
         if kind == "gpt2":
-            from ternary.tokenizer.byte_pairs import BytePairModel
+            from ternary.tokenizer.byte_pairs import BytePairModel, is_blank
             from ternary.tokenizer.pre_tokenizers import find_pre_tokenizer
 
             pre = vocabulary.name("pre")
             if pre in (None, "default") and (is_2b4t or _is_llama3(vocabulary)):
                 pre = "llama-bpe"
                 self.repairs.append("tokenizer.ggml.pre names no pre-tokenizer: using llama-bpe, as in training")
+            if blanks := [i for i in vocabulary.of_type(TokenType.USER_DEFINED) if is_blank(vocabulary.text(i))]:
+                vocabulary.types[blanks] = TokenType.NORMAL
+                self.repairs.append("white space in byte-level spelling is typed as user-defined: decoding it to bytes")
             return BytePairModel(vocabulary, find_pre_tokenizer(pre))
         raise TernaryError(f"unsupported tokenizer model {kind[:60]!r}: 'llama' (SentencePiece) and 'gpt2' (BPE) work")
 
@@ -90,7 +94,7 @@ class Tokenizer:
         BOS and EOS are added only if the model uses them, and never twice. With `special`, control tokens that the
         text spells are those tokens, not plain text.
         """
-        ids = self.encode_parts(self.split(text, special=special), limit, lambda index, part: True)
+        ids = self.encode_parts(self.split(text, special=special), limit)
         ending = [self.eos_id] if add_eos and self.adds_eos and self.eos_id is not None else []
         ids = (self.with_bos(ids) if add_bos else ids) + ([] if ids[-1:] == ending else ending)
         check_count(len(ids), limit)
@@ -98,30 +102,28 @@ class Tokenizer:
 
     def encode_continuation(self, text: str, *, limit: int | None = None) -> list[int]:
         """The ids of a text that follows another, so with no BOS and no dummy space."""
-        return self.encode_parts(self.split(text, special=False), limit, lambda index, part: index > 0)
+        return self.encode_parts(self.split(text, special=False), limit, continues=True)
 
-    def split(self, text: str, *, special: bool) -> list[str | int]:
-        """Cut a text at its user-defined tokens, and with `special` at its control tokens, which become ids."""
+    def split(self, text: str, *, special: bool, as_text: Collection[int] = ()) -> Iterator[Part]:
+        """Cut a text at its user-defined tokens, and with `special` at its control tokens, but not at `as_text`."""
         _check_text(text)
-        parts: list[str | int] = [text] if text else []
-        for spelling, token in (self._special_tokens if special else self._user_tokens).items():
-            if spelling in text:
-                parts = [cut for part in parts for cut in _cut_at(part, spelling, token)]
-        return parts
+        if not special:
+            as_text = self.control_ids.union(as_text) if as_text else self.control_ids
+        return self._added_tokens.split(text, as_text)
 
     def encode_parts(
-        self, parts: Iterable[str | int], limit: int | None, starts_text: Callable[[int, str], bool]
+        self, parts: Iterable[Part], limit: int | None, *, continues: bool = False, in_chat: bool = False
     ) -> list[int]:
-        """The ids of what `split` gave. SentencePiece puts a dummy space before a string that starts a text."""
+        """The ids of what `split` gave."""
         ids: list[int] = []
         for index, part in enumerate(parts):
             if isinstance(part, int):
                 ids.append(part)
                 check_count(len(ids), limit)
-            else:
-                self._model.extend(
-                    ids, " " + part if self._model.space_prefix and starts_text(index, part) else part, limit
-                )
+                continue
+            if index or not continues:
+                part = self.normalizer.with_dummy_space(part, is_first=index == 0, in_chat=in_chat)
+            self._model.extend(ids, part, limit)
         return ids
 
     def with_bos(self, ids: list[int]) -> list[int]:
@@ -138,10 +140,10 @@ class Tokenizer:
         starts_text = True
         for token in ids:
             if piece := self.piece(token):
-                is_user_token = token in self._user_ids
-                has_dummy_space = starts_text and self._model.space_prefix and not is_user_token
+                is_user_token = token in self.user_ids
+                has_dummy_space = starts_text and self.normalizer.space_prefix and not is_user_token
                 pieces.append(piece.removeprefix(b" ") if has_dummy_space else piece)
-                starts_text = is_user_token
+                starts_text = is_user_token and self.normalizer.prefixes_every_part
         return b"".join(pieces).decode(errors="replace")
 
     def piece(self, token: int) -> bytes:
@@ -155,7 +157,7 @@ class Tokenizer:
             raise TernaryError(f"a token id must be an integer, not {type(token).__name__}")
         if not 0 <= token < len(self):
             raise TernaryError(f"token id {token} is outside the vocabulary of {len(self)} tokens")
-        if token in self.control_ids or token in self._user_ids:
+        if token in self.control_ids or token in self.user_ids:
             return self._vocabulary.tokens[token]
         return self._model.spelling(token)
 
@@ -171,20 +173,6 @@ def _find_stop_tokens(vocabulary: Vocabulary) -> frozenset[int]:
             types[token] = TokenType.CONTROL
     doubtful = {ids[name] for name in map(str.encode, _STOP_TOKENS_IF_CONTROL) if name in ids}
     return frozenset(declared | named | {token for token in doubtful if types[token] == TokenType.CONTROL})
-
-
-def _longest_first(vocabulary: Vocabulary, tokens: Iterable[int]) -> Mapping[str, int]:
-    ordered = sorted(tokens, key=lambda token: (-len(vocabulary.tokens[token]), token))
-    return {vocabulary.text(token): token for token in ordered if vocabulary.tokens[token]}
-
-
-def _cut_at(part: str | int, spelling: str, token: int) -> list[str | int]:
-    if isinstance(part, int) or spelling not in part:
-        return [part]
-    cuts: list[str | int] = []
-    for between in part.split(spelling):
-        cuts += [between, token] if between else [token]
-    return cuts[:-1]
 
 
 def _check_text(text: str) -> None:

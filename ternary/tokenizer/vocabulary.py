@@ -81,6 +81,14 @@ class Vocabulary:
             raise damaged(key, f"is {value}, outside the vocabulary of {len(self.tokens)} tokens")
         return int(value)
 
+    def token_ids(self, kind: str) -> frozenset[int]:
+        key = f"{kind}_token_ids"
+        value = self._metadata.get(PREFIX + key, [])
+        ids = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(ids, list | tuple) or not all(type(i) is int and 0 <= i < len(self.tokens) for i in ids):
+            raise damaged(key, "is not an array of token ids")
+        return frozenset(ids)
+
     def strings(self, key: str) -> list[bytes]:
         value = self._required(key)
         if isinstance(value, ggufio.StringArray):
