@@ -112,6 +112,32 @@ def test_the_cache_serves_when_the_hub_is_out_of_reach(monkeypatch):
         resolve_model("hf:owner/one")
 
 
+def test_offline_a_name_means_what_it_means_online(monkeypatch):
+    only, folder = resolve_model("hf:owner/one"), resolve_model("hf:owner/many/q")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert (resolve_model("hf:owner/one"), resolve_model("hf:owner/many/q")) == (only, folder)
+    for resolve in (resolve_model, resolve_checkpoint):
+        with pytest.raises(TernaryError, match=r"several models.*a\.gguf, b\.gguf"):
+            resolve("hf:owner/many")
+
+
+def test_offline_a_file_that_another_program_cached_has_to_be_named(monkeypatch):
+    path = Path(huggingface_hub.hf_hub_download("owner/many", "b.gguf"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(TernaryError, match=r"as hf:owner/many/FILE: b\.gguf$"):
+        resolve_model("hf:owner/many")
+    assert resolve_model("hf:owner/many/b.gguf") == path
+
+
+def test_offline_a_model_is_not_used_without_the_files_beside_it(monkeypatch):
+    (resolve_checkpoint("hf:owner/checkpoint") / "tokenizer.json").unlink()
+    resolve_model("hf:owner/one").with_name("kernel_config.ini").unlink()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name, missing in (("checkpoint", "tokenizer.json"), ("one", "kernel_config.ini")):
+        with pytest.raises(TernaryError, match=f"needs {missing}"):
+            resolve_checkpoint(f"hf:owner/{name}")
+
+
 def test_a_checkpoint_brings_only_what_conversion_reads():
     folder = resolve_checkpoint("hf:owner/checkpoint")
     assert beside(folder / "config.json") == ["config.json", "model.safetensors", "tokenizer.json"]

@@ -1,9 +1,10 @@
 """Models named `hf:owner/repo[/file]`, downloaded into the Hugging Face cache. Nothing else causes a download."""
 
+import contextlib
+import json
 import os
 import posixpath
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _CHECKPOINT_FILE = re.compile(
     r"|chat_template\.(jinja|json)|model.*\.safetensors(\.index\.json)?"
 )
 _MOST_LISTED = 30
+_LISTING = "ternary-files.json"  # in the repository's cache folder: all its files, to choose from when offline
 
 
 def resolve_model(source: str | os.PathLike[str], *, progress: bool = False) -> Path:
@@ -42,7 +44,8 @@ class _Repository:
         self._id, self._inside = "/".join(parts[:2]), "/".join(parts[2:])
         self._source = PREFIX + "/".join(parts)
         self._progress = progress
-        self._offline = False
+        self._cached: set[str] | None = None  # set if the hub cannot be reached
+        self._knows_all_files = True
         self._files = self._list_files()
 
     def checkpoint_files(self) -> list[str]:
@@ -63,7 +66,7 @@ class _Repository:
 
     @property
     def _note(self) -> str:
-        return " (the hub cannot be reached, so only the cache was searched)" if self._offline else ""
+        return " (the hub cannot be reached, so only the cache was searched)" if self._cached else ""
 
     def _choose_gguf(self) -> str:
         ggufs = [name for name in self._files if name.lower().endswith(".gguf")]
@@ -71,6 +74,11 @@ class _Repository:
             return self._inside
         models = sorted({split_names(name)[0] for name in ggufs})
         within = [name for name in models if not self._inside or name.startswith(self._inside + "/")]
+        if within and not self._knows_all_files:
+            raise TernaryError(
+                f"the hub cannot be reached, so it is not known which model {self._source} means; "
+                f"name one of those in the cache as hf:{self._id}/FILE: {_listed(within)}"
+            )
         if len(within) == 1:
             return within[0]
         if within:
@@ -91,8 +99,20 @@ class _Repository:
             cached = self._cached_files()
             if not cached:
                 raise self._explain(error) from None
-            self._offline = True
+        self._cached = cached
+        try:
+            return cached.union(json.loads(self._listing.read_bytes()))
+        except (OSError, ValueError):  # another program filled the cache
+            self._knows_all_files = False
             return cached
+
+    @property
+    def _listing(self) -> Path:
+        from huggingface_hub import constants, file_download
+
+        return Path(
+            constants.HF_HUB_CACHE, file_download.repo_folder_name(repo_id=self._id, repo_type="model"), _LISTING
+        )
 
     def _cached_files(self) -> set[str]:
         import huggingface_hub
@@ -110,7 +130,7 @@ class _Repository:
             for file in revision.files
         }
 
-    def _download(self, names: Iterable[str]) -> list[Path]:
+    def _download(self, names: list[str]) -> list[Path]:
         import huggingface_hub
         from tqdm import tqdm
 
@@ -118,11 +138,18 @@ class _Repository:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "disable": True})
 
-        options: dict[str, Any] = {"local_files_only": self._offline, "tqdm_class": None if self._progress else NoBar}
+        offline = self._cached is not None
+        if self._cached and (missing := set(names) - self._cached):
+            raise TernaryError(f"{self._source} needs {min(missing)}, which is missing{self._note}")
+        options: dict[str, Any] = {"local_files_only": offline, "tqdm_class": None if self._progress else NoBar}
         try:
-            return [Path(huggingface_hub.hf_hub_download(self._id, name, **options)) for name in names]
+            paths = [Path(huggingface_hub.hf_hub_download(self._id, name, **options)) for name in names]
         except Exception as error:
             raise self._explain(error) from None
+        if not offline:
+            with contextlib.suppress(OSError):  # a cache may be read-only
+                self._listing.write_text(json.dumps(sorted(self._files)))
+        return paths
 
     def _explain(self, error: Exception) -> TernaryError:
         from huggingface_hub import errors
