@@ -14,14 +14,20 @@ import numpy as np
 import psutil
 import pytest
 from conftest import DEMO, ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+from model_files import rewritten
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("uvicorn")
 
-from ternary.server.guard import MAX_BODY_BYTES, MAX_WAITING  # noqa: E402
+from ternary.server.queues import MAX_BODY_BYTES, MAX_WAITING  # noqa: E402
+from ternary.server.replies import TextOffsets  # noqa: E402
+from ternary.server.sending import json_pieces  # noqa: E402
 
 MESSAGES = [{"role": "user", "content": "List three facts about water."}]
 ENDLESS = {"prompt": "Water", "ignore_eos": True, "on_loop": "off"}
+KEYS = st.sampled_from(["", "a", 'é"'])
 
 
 class Server:
@@ -41,8 +47,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    command = [sys.executable, "-m", "ternary", "serve", "-m", DEMO, "--port", "0", *arguments]
+def serving(*arguments, model=DEMO):
+    command = [sys.executable, "-m", "ternary", "serve", "-m", model, "--port", "0", *arguments]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(match[1] for line in process.stderr if (match := re.search(r"serving .*?:(\d+)", line)))
@@ -116,6 +122,90 @@ def test_a_loop_ends_as_length(server):
     assert reply["choices"][0]["loop"]["period"] > 0
 
 
+@pytest.mark.parametrize("alternatives", [0, 2])
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_text_log_probabilities_are_as_openais(server, demo, alternatives, as_ids):
+    text = "Café water is"
+    request = {"model": "any", "prompt": demo.tokenize(text) if as_ids else text, "logprobs": alternatives}
+    request |= {"max_tokens": 20, "seed": 1, "temperature": 2}
+    (choice,) = server.client.completions.create(**request).choices
+    found = choice.logprobs
+    assert [top[token] for token, top in zip(found.tokens, found.top_logprobs, strict=True)] == found.token_logprobs
+    assert max(map(len, found.top_logprobs)) == alternatives + 1
+    assert found.text_offset == [len(text + "".join(found.tokens[:index])) for index in range(20)]
+    chunks = [chunk.choices[0].logprobs for chunk in server.client.completions.create(**request, stream=True)]
+    assert [offset for chunk in chunks if chunk for offset in chunk.text_offset] == found.text_offset
+
+
+@given(st.lists(st.sampled_from([b"", b"a", b"\xe2", b"\x82", b"\xac", b"\xacb", b"\xff", "é😀".encode()])))
+def test_a_token_stands_at_the_character_that_holds_its_first_byte(pieces):
+    offsets = TextOffsets(5)
+    for index, piece in enumerate(pieces):
+        offset = offsets.add(piece)
+        assert not piece or offset == 5 + len((b"".join(pieces[:index]) + piece[:1]).decode(errors="replace")) - 1
+
+
+@given(st.recursive(st.integers() | KEYS, lambda each: st.lists(each) | st.dictionaries(KEYS, each), max_leaves=6))
+def test_json_in_pieces_is_the_same_json(value):
+    def lazy(value):
+        if isinstance(value, dict):
+            return {key: lazy(item) for key, item in value.items()}
+        return map(lazy, value) if isinstance(value, list) else value
+
+    assert "".join(json_pieces(lazy(value))) == json.dumps(value)
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key"])
+def test_a_prefix_is_shared_only_between_requests_of_one_scope(server, field):
+    def cached(**fields):
+        _, reply = server.post({"prompt": [len(field), *range(100, 139)], "max_tokens": 1, **fields})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(**{field: name}) for name in ("a", "b", None, "a", "b", None)] == [0, 0, 0, 39, 39, 39]
+    assert cached(**{field: "a"}, cache_prompt=False) == 0
+    assert cached(**{"user" if field != "user" else "prompt_cache_key": "a"}) == 0
+
+
+LONG_CHAT = [{"role": role, "content": "word " * 100} for _ in range(9) for role in ("user", "assistant")] + MESSAGES
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("chat/completions", {"messages": LONG_CHAT}),
+        ("chat/completions", {"messages": LONG_CHAT, "stream": True}),
+        ("chat/completions", {"messages": [{"role": "user", "content": "word " * 2000}], "truncate": True}),
+        ("completions", {"prompt": ["a", "word " * 2000]}),
+        ("completions", {"prompt": [5] * 2000}),
+        ("embeddings", {"input": ["a", "word " * 2000]}),
+        ("embeddings", {"input": [[5], [5] * 2000]}),
+    ],
+)
+def test_what_does_not_fit_in_the_context_is_refused(server, path, body):
+    status, reply = server.post(body, f"/v1/{path}")
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_old_messages_are_dropped_on_request(server, demo):
+    expected = demo.chat(LONG_CHAT, truncate=True, max_tokens=3, temperature=0)
+    request = {"messages": LONG_CHAT, "truncate": True, "max_tokens": 3, "temperature": 0, "n": 2}
+    choices = server.post(request, "/v1/chat/completions")[1]["choices"]
+    found = [(choice["message"]["content"], choice["dropped_messages"]) for choice in choices]
+    assert found == [(expected.text, expected.dropped_messages)] * 2
+    assert server.post({"prompt": "a", "truncate": True})[1]["error"]["param"] == "truncate"
+
+
+def test_the_files_sampling_defaults_and_eos_apply(tmp_path, demo):
+    keys = {"general.sampling.temp": 0.0, "tokenizer.ggml.add_eos_token": True}
+    with serving("-t", "1", model=rewritten(DEMO, tmp_path / "model.gguf", keys)) as server:
+        for given_options in ({}, {"temperature": 1.5, "seed": 1}):
+            expected = demo.generate("Water", max_tokens=12, **{"temperature": 0} | given_options)
+            _, reply = server.post({"prompt": "Water", "max_tokens": 12, **given_options})
+            assert reply["choices"][0]["text"] == expected.text
+        (item,) = server.client.embeddings.create(model="any", input="Water").data
+        assert np.array_equal([item.embedding], demo.embed([[*demo.tokenize("Water"), demo.loaded.tokenizer.eos_id]]))
+
+
 BAD_REQUESTS = [
     ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools"),
     ({"messages": MESSAGES, "temperature": "hot"}, "temperature"),
@@ -125,6 +215,10 @@ BAD_REQUESTS = [
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
     ({"messages": [{"role": "user", "content": "word " * 2000}]}, "context"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, "Unicode"),
+    ({"messages": MESSAGES, "n": 128, "logprobs": True, "top_logprobs": 21}, "alternatives"),
+    ({"messages": MESSAGES, "cache_prompt": "no"}, "cache_prompt"),
+    ({"messages": MESSAGES, "truncate": 1}, "truncate"),
+    ({"messages": MESSAGES, "prompt_cache_key": ["a"]}, "prompt_cache_key"),
     ({"messages": []}, "messages"),
     ({}, "messages"),
     (b"{", "JSON"),

@@ -1,31 +1,38 @@
 """From OpenAI's request fields to generations. A field is used, or harmless, or refused by name."""
 
 import dataclasses
+import hashlib
+import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ternary.engine.generation import Generation
 from ternary.engine.loaded import LoadedModel
 from ternary.engine.options import GenerationOptions
+from ternary.errors import ContextError
 from ternary.server.errors import ApiError
 
 Fields = dict[str, Any]
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
+MAX_LOGPROBS = 1 << 24  # that one request could come to
 _MAX_ALTERNATIVES = 20
-_OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions) if field.name not in ("stages", "logprobs")]
+_SCOPE = ("user", "safety_identifier", "prompt_cache_key")  # requests share a cached prefix only if these agree
+_OPTIONS = [each.name for each in dataclasses.fields(GenerationOptions) if each.name not in ("stages", "logprobs")]
 _HARMLESS = {
     "model",
     "parsed",  # the openai client adds it to a message that it has parsed
-    "user",
     "metadata",
     "store",
     "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
     "parallel_tool_calls",
-    "cache_prompt",
+    "cache_prompt",  # this and the scope matter only to completions
+    *_SCOPE,
 }
 # Unsupported, but with values that ask for nothing.
 _IDLE: dict[str, list[Any]] = {
@@ -37,47 +44,110 @@ _IDLE: dict[str, list[Any]] = {
     "echo": [False],
     "best_of": [1],
     "suffix": [""],
+    "truncate": [False],  # only a conversation has turns to drop
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Completion:
-    generations: list[Generation]  # one for each choice
-    choices_per_prompt: int
-    stream: bool
-    stream_usage: bool
+    chat: bool
+    choices_per_prompt: int = 1
+    stream: bool = False
+    stream_usage: bool = False
+    generations: list[Generation] = field(default_factory=list)  # one for each choice
+    text_starts: list[int] = field(default_factory=list)  # for each choice, its prompt's characters
 
 
-def parse_completion(fields: Fields, model: LoadedModel, chat: bool, draft: bool) -> Completion:
-    stream, count = _take(fields, "stream", bool, False), _take(fields, "n", int, 1)
-    stream_usage = _take(_take(fields, "stream_options", dict, {}), "include_usage", bool, False)
-    prompts: list[Any] = [_messages(_take(fields, "messages", list))] if chat else _texts(fields, "prompt", MAX_CHOICES)
+@dataclass
+class Embedding:
+    as_base64: bool = False
+    inputs: list[np.ndarray] = field(default_factory=list)
+
+
+def parse_completion(body: bytes, job: Completion, model: LoadedModel, draft: bool) -> Iterator[None]:
+    """Fills `job` in steps, between which it can be dropped."""
+    fields = _fields(body)
+    job.stream = _take(fields, "stream", bool, False)
+    job.choices_per_prompt = count = _take(fields, "n", int, 1)
+    job.stream_usage = _take(_take(fields, "stream_options", dict, {}), "include_usage", bool, False)
+    prompts: list[Any] = (
+        [_messages(_take(fields, "messages", list))] if job.chat else _texts(fields, "prompt", MAX_CHOICES)
+    )
     if not 0 < count * len(prompts) <= MAX_CHOICES:
         raise ApiError(400, f"n times the number of prompts must be from 1 to {MAX_CHOICES}", "n")
-    options = _options(fields, chat, draft)
+    truncate = job.chat and _take(fields, "truncate", bool, False)
+    scope, reuses_prefix = _scope(fields), _take(fields, "cache_prompt", bool, True)
+    options = model.options(_options(fields, job.chat, draft))
     _refuse_the_rest(fields)
-    generations = []
+    _check_reply_size(options, count * len(prompts), model.context)
     for prompt in prompts:
-        if chat:
-            first = model.chat_generation(prompt, options)
+        if job.chat:
+            first, start = model.chat_generation(prompt, options, truncate), 0
         else:
-            first = model.generation(model.prompt_ids(prompt, special=True), options)
-        generations.append(first)
-        for index in range(1, count):
+            first = model.generation(_ids(model, prompt, partial(model.prompt_ids, special=True)), options)
+            start = 0 if options.logprobs is None else _characters(model, prompt)
+        for index in range(count):
+            if job.generations:  # not after the last, which would cost a small request a turn among large ones
+                yield
             seed = None if options.seed is None else options.seed + index
-            generations.append(model.generation(first.prompt, dataclasses.replace(options, seed=seed)))
-    return Completion(generations, count, stream, stream_usage)
+            generation = model.generation(first.prompt, dataclasses.replace(options, seed=seed)) if index else first
+            generation.cache_scope, generation.reuses_prefix = scope, reuses_prefix
+            generation.dropped_messages = first.dropped_messages
+            job.generations.append(generation)
+            job.text_starts.append(start)
 
 
-def parse_embedding(fields: Fields, model: LoadedModel) -> tuple[list[list[int]], bool]:
-    """The inputs' tokens, and whether to answer in base64."""
+def parse_embedding(body: bytes, job: Embedding, model: LoadedModel) -> Iterator[None]:
+    """Fills `job` in steps, between which it can be dropped."""
+    fields = _fields(body)
     texts, encoding = _texts(fields, "input", MAX_INPUTS), _take(fields, "encoding_format", str, "float")
     if encoding not in ("float", "base64"):
         raise ApiError(400, "encoding_format must be float or base64", "encoding_format")
     if _take(fields, "dimensions", int, model.config.width) != model.config.width:
         raise ApiError(400, f"dimensions can only be the model's own, {model.config.width}", "dimensions")
     _refuse_the_rest(fields)
-    return [model.prompt_ids(text) for text in texts], encoding == "base64"
+    job.as_base64 = encoding == "base64"
+    for index, text in enumerate(texts):
+        if index:
+            yield
+        if not (ids := _ids(model, text, model.embedding_ids)):
+            raise ApiError(400, f"input {index} is empty, so it has no vector", "input")
+        job.inputs.append(np.array(ids, np.int32))  # compact, as it may wait long
+
+
+def _fields(body: bytes) -> Fields:
+    """The body's fields, without those that are null."""
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the request's body is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the request's body must be a JSON object")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _ids(model: LoadedModel, text: Any, encode: Callable[[Any], list[int]]) -> list[int]:
+    if isinstance(text, list) and len(text) > model.context:
+        raise ContextError(f"{len(text)} tokens are more than the context of {model.context} (-c)")
+    return encode(text)
+
+
+def _characters(model: LoadedModel, prompt: str | list[int]) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    return len(model.tokenizer.decode(token for token in prompt if token < len(model.tokenizer)))
+
+
+def _scope(fields: Fields) -> bytes:
+    names = [fields.pop(name) if type(fields.get(name)) is int else _take(fields, name, str, None) for name in _SCOPE]
+    return hashlib.sha256(json.dumps(names).encode()).digest()
+
+
+def _check_reply_size(options: GenerationOptions, choices: int, context: int) -> None:
+    tokens = context if options.max_tokens is None or options.max_tokens < 0 else min(options.max_tokens, context)
+    if options.logprobs is not None and (most := choices * tokens * (1 + options.logprobs)) > MAX_LOGPROBS:
+        cause = f"the reply could hold {most} log-probabilities, more than the limit of {MAX_LOGPROBS}"
+        raise ApiError(400, f"{cause}: set a lower max_tokens", "max_tokens")
 
 
 def _take(fields: Fields, name: str, kind: type, default: Any = ...) -> Any:
@@ -94,6 +164,7 @@ def _refuse_the_rest(fields: Fields) -> None:
     for name, value in fields.items():
         if name not in _HARMLESS and value not in _IDLE.get(name, []):
             raise ApiError(400, f"the parameter {name[:100]!r} is not supported", name)
+    fields.clear()  # a harmless field may be large
 
 
 def _texts(fields: Fields, name: str, most: int) -> list[Any]:
@@ -125,7 +196,7 @@ def _messages(messages: list[Any]) -> list[dict[str, str]]:
     return plain
 
 
-def _options(fields: Fields, chat: bool, draft: bool) -> GenerationOptions:
+def _options(fields: Fields, chat: bool, draft: bool) -> Fields:
     given: Fields = {"draft": draft} | {name: fields.pop(name) for name in _OPTIONS if name in fields}
     if "max_completion_tokens" in fields:
         given["max_tokens"] = fields.pop("max_completion_tokens")
@@ -147,7 +218,7 @@ def _options(fields: Fields, chat: bool, draft: bool) -> GenerationOptions:
         raise ApiError(400, f"logprobs can have at most {_MAX_ALTERNATIVES} alternatives", "logprobs")
     for flag in ("ignore_eos", "draft"):
         given[flag] = _take(given, flag, bool, False)
-    return GenerationOptions(**given)
+    return given
 
 
 def _logit_bias(biases: Fields) -> dict[int, Any]:

@@ -1,12 +1,15 @@
-"""From generation events to OpenAI's response objects."""
+"""From generation events to OpenAI's response objects. Long arrays are iterators, made as they are sent."""
 
+import codecs
 import dataclasses
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from ternary.engine.loaded import LoadedModel
 from ternary.engine.results import Progress, Result, TokenLogprob
+from ternary.server.parsing import Completion
 
 Object = dict[str, Any]
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length", "loop": "length"}
@@ -15,9 +18,11 @@ _FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context":
 class Reply:
     """One request's response, whole or in chunks."""
 
-    def __init__(self, model: LoadedModel, name: str, chat: bool, stream: bool) -> None:
-        self._model, self._chat, self._stream = model, chat, stream
-        self._offsets: dict[int, int] = {}  # for each choice, the characters that its log-probabilities have covered
+    def __init__(self, model: LoadedModel, name: str, job: Completion) -> None:
+        chat, stream = job.chat, job.stream
+        self._model, self._job, self._chat, self._stream = model, job, chat, stream
+        self._offsets = list(map(TextOffsets, job.text_starts))
+        self._spellings: dict[int, bytes] = {}
         self._envelope = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": ("chat.completion.chunk" if stream else "chat.completion") if chat else "text_completion",
@@ -25,15 +30,25 @@ class Reply:
             "model": name,
         }
 
-    def wrap(self, choices: list[Object], **more: Any) -> Object:
-        """`loop` stands in each choice, and at the top for the first choice that has one."""
-        loop = next((choice["loop"] for choice in choices if choice.get("loop")), None)
-        return {**self._envelope, "choices": choices, **more, **({"loop": loop} if loop else {})}
+    def whole(self, results: list[Result]) -> Object:
+        choices = (self._choice(index, result) for index, result in enumerate(results))
+        return {**self._envelope, "choices": choices, "usage": self._usage(results), **_first_loop(results)}
 
     def opening(self, index: int) -> Object:
-        return {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        delta = {"role": "assistant", "content": ""}
+        return {
+            **self._envelope,
+            "choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}],
+        }
 
-    def choice(self, index: int, event: Progress | Result) -> Object:
+    def chunk(self, index: int, event: Progress | Result) -> Object:
+        loop = _first_loop([event]) if isinstance(event, Result) else {}
+        return {**self._envelope, "choices": [self._choice(index, event)], **loop}
+
+    def usage_chunk(self, results: list[Result]) -> Object:
+        return {**self._envelope, "choices": [], "usage": self._usage(results)}
+
+    def _choice(self, index: int, event: Progress | Result) -> Object:
         repeats = self._stream and isinstance(event, Result)  # its text has already been sent
         text, logprobs = ("", None) if repeats else (event.text, event.logprobs)
         choice: Object = {"index": index, "logprobs": None, "finish_reason": None}
@@ -47,8 +62,7 @@ class Reply:
             choice["logprobs"] = self._chat_logprobs(logprobs) if self._chat else self._text_logprobs(index, logprobs)
         if isinstance(event, Result):
             choice["finish_reason"] = _FINISH_REASONS[event.finish_reason]
-            if event.loop:
-                choice["loop"] = dataclasses.asdict(event.loop)
+            choice |= _first_loop([event])
             if event.dropped_messages:
                 choice["dropped_messages"] = event.dropped_messages
         return choice
@@ -58,39 +72,65 @@ class Reply:
             return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
         return {
-            "content": [
+            "content": (
                 {**described(entry.token, entry.logprob), "top_logprobs": [described(*pair) for pair in entry.top]}
                 for entry in entries
-            ]
+            )
         }
 
     def _text_logprobs(self, index: int, entries: list[TokenLogprob]) -> Object:
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets.get(index, 0))
-            # A character counts at its first byte.
-            self._offsets[index] = offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in self._bytes(entry.token))
+        def offsets() -> Iterator[int]:
+            tokenizer = self._model.tokenizer
+            for entry in entries:
+                yield self._offsets[index].add(tokenizer.piece(entry.token) if entry.token < len(tokenizer) else b"")
+
         return {
-            "tokens": [self._name(entry.token) for entry in entries],
+            "tokens": (self._name(entry.token) for entry in entries),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{self._name(token): logprob for token, logprob in entry.top} for entry in entries],
-            "text_offset": offsets,
+            "top_logprobs": map(self._alternatives, entries),
+            "text_offset": offsets(),
         }
 
+    def _alternatives(self, entry: TokenLogprob) -> dict[str, float]:
+        """The likeliest tokens and the sampled one. Of two with one name, the sampled or else the likelier stands."""
+        named: dict[str, float] = {}
+        for token, logprob in entry.top:
+            named.setdefault(self._name(token), logprob)
+        return named | {self._name(entry.token): entry.logprob}
+
     def _bytes(self, token: int) -> bytes:
-        tokenizer = self._model.tokenizer
-        return tokenizer.spelling(token) if token < len(tokenizer) else b""
+        if token not in self._spellings:
+            tokenizer = self._model.tokenizer
+            self._spellings[token] = tokenizer.spelling(token) if token < len(tokenizer) else b""
+        return self._spellings[token]
 
     def _name(self, token: int) -> str:
         return self._bytes(token).decode(errors="backslashreplace")
 
+    def _usage(self, results: list[Result]) -> Object:
+        prompts = results[:: self._job.choices_per_prompt]
+        prompt, completion = sum(len(r.prompt_tokens) for r in prompts), sum(len(r.tokens) for r in results)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
+        }
 
-def usage(results: list[Result], choices_per_prompt: int) -> Object:
-    prompts = results[::choices_per_prompt]
-    prompt, completion = sum(len(r.prompt_tokens) for r in prompts), sum(len(r.tokens) for r in results)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
-    }
+
+class TextOffsets:
+    """Where each token stands in the prompt followed by the reply: at the character that holds its first byte."""
+
+    def __init__(self, start: int) -> None:
+        self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, piece: bytes) -> int:
+        self._characters += len(self._decoder.decode(piece[:1]))
+        unfinished, _ = self._decoder.getstate()
+        offset = self._characters - 1 if piece and not unfinished else self._characters
+        self._characters += len(self._decoder.decode(piece[1:]))
+        return offset
+
+
+def _first_loop(results: list[Result]) -> Object:
+    return next(({"loop": dataclasses.asdict(result.loop)} for result in results if result.loop), {})

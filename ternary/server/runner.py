@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from types import FrameType
 
@@ -14,6 +15,8 @@ from ternary.server.app import Service
 from ternary.server.guard import Guard, is_loopback
 
 _GRACE_SECONDS = 3  # for running replies, once a signal asks the server to stop
+# The engine takes the GIL many times a token, and by default would wait 5 ms each time for a thread that is parsing.
+_SWITCH_SECONDS = 0.0002
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -47,7 +50,7 @@ def run_server(
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, engine.close)
             await super().shutdown(sockets)
 
-    app = Guard(Service(llm, draft).app, is_loopback(host), api_key, llm.loaded.slots)
+    app = Guard(Service(llm, draft).app, is_loopback(host), api_key)
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -58,4 +61,5 @@ def run_server(
     )
     # uvicorn raises the signal again once it has stopped, which would turn a clean stop into a killed process.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     Server(config).run([listener])
