@@ -18,7 +18,7 @@ from ternary.model.weights import loading
 from ternary.system import cpus, disk_cache
 
 REFUSALS = {
-    "qwen35": {"metadata": {"general.architecture": "qwen35"}},
+    "qwen3next": {"metadata": {"general.architecture": "qwen3next"}},
     "prism.hadamard": {"metadata": {"prism.hadamard.size": 64}},
     "longrope": {"metadata": {"bitnet.rope.scaling.type": "longrope"}},
     "pooling_type": {"metadata": {"bitnet.pooling_type": 3}},

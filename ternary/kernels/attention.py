@@ -20,6 +20,11 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_size: int
+    gated: bool = False  # in q, each head's queries are followed by as many gates for its output
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_size * (1 + self.gated)
 
     @property
     def chunk_bytes(self) -> int:
@@ -49,7 +54,8 @@ class AttentionKernels:
         assert shape.heads <= records.MAX_HEADS and shape.head_size <= records.MAX_HEAD_SIZE
         self._shape, self._rope, self._threads = shape, rope, threads
         size, padded = shape.head_size, padded_head(shape.head_size)
-        self.q, self.out = (memory.rows(capacity, shape.heads * size) for _ in range(2))
+        self.q, self.out = memory.rows(capacity, shape.q_width), memory.rows(capacity, shape.heads * size)
+        self._variant = {"head_size": size, "gated": shape.gated}
         self.k, self.v = (memory.rows(capacity, shape.kv_heads * size) for _ in range(2))
         self._queries = memory.zeros((capacity, shape.heads, padded), np.float32)
         self._angles = memory.zeros((capacity, 3, padded), np.float32)
@@ -64,11 +70,9 @@ class AttentionKernels:
     def record_store(self, program: Program, layer: int, q_norm: Norm | None, k_norm: Norm | None) -> None:
         """Turn q and k by RoPE, and add k and v to the caches."""
         program.add(
-            Call("rope_and_store", {"head_size": self._shape.head_size}),
+            Call("rope_and_store", self._variant),
             [self._queries],
             **self._common(layer),
-            q=self.q,
-            q_stride=self.q.strides[0],
             k=self.k,
             v=self.v,
             kv_stride=self.k.strides[0],
@@ -83,7 +87,7 @@ class AttentionKernels:
     def record_attend(self, program: Program, layer: int) -> None:
         for kernel in ("attend", "merge"):
             program.add(
-                Call(kernel, {"head_size": self._shape.head_size}),
+                Call(kernel, self._variant),
                 [self.out, self._partials],
                 **self._common(layer),
                 out=self.out,
@@ -100,7 +104,8 @@ class AttentionKernels:
 
     def narrow(self, rows: Sequence[int], wanted: Sequence[int]) -> None:
         """Between storing and attending: go on with only these rows, the last `wanted` of each run."""
-        self._queries[: len(rows)] = self._queries[rows]
+        for buffer in (self._queries, self.q):
+            buffer[: len(rows)] = buffer[rows]
         ends = zip(self._runs, wanted, strict=True)
         self._cut_into_pieces([AttentionRun(run.chunks, run.position + run.tokens - n, n) for run, n in ends])
 
@@ -135,6 +140,8 @@ class AttentionKernels:
         shape = self._shape
         return {
             "batch": self._batch,
+            "q": self.q,
+            "q_stride": self.q.strides[0],
             "queries": self._queries,
             "heads": shape.heads,
             "kv_heads": shape.kv_heads,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufio.types import round_up
+from ternary.kernels import memory
 from ternary.kernels.isa import Isa
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
@@ -120,6 +121,20 @@ class Layout:
         return np.concatenate(words, axis=1)
 
 
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """Signs, then the Walsh-Hadamard transform of each block. A matrix may be stored for an input rotated so."""
+
+    block: int
+    signs: np.ndarray  # over sqrt(block)
+
+    @classmethod
+    def from_signs(cls, block: int, signs: np.ndarray) -> "Rotation":
+        scaled = memory.rows(1, len(signs))[0]
+        scaled[:] = signs * block**-0.5
+        return cls(block, scaled)
+
+
 @dataclass(frozen=True)
 class PackedMatrix:
     layout: Layout
@@ -127,6 +142,7 @@ class PackedMatrix:
     columns: int
     data: np.ndarray
     row_scales: np.ndarray  # float32, zero for the rows that pad the last tile
+    rotation: Rotation | None = None
 
     @property
     def nbytes(self) -> int:
@@ -144,6 +160,7 @@ class DenseMatrix:
     file: int = -1  # with `file_offset`, where picked rows are read from, in place of `data`
     file_offset: int = 0
     scale: float = 1.0
+    rotation: Rotation | None = None
 
     @property
     def nbytes(self) -> int:

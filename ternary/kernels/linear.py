@@ -1,16 +1,16 @@
-"""The steps of a linear layer: its input normalized and rounded to int8 as each matrix needs, then the products.
+"""A linear layer's steps: its input normalized, rotated and rounded to int8 as each matrix needs, then the products.
 
 Buffers come from `memory.rows`, with a row for each of the program's tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ggufio.types import round_up
 from ternary.kernels import memory, records
-from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Matrix, PackedMatrix
+from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Matrix, PackedMatrix, Rotation
 from ternary.kernels.pool import system_function
 from ternary.kernels.program import Call, Program
 from ternary.kernels.records import Combine
@@ -27,27 +27,45 @@ class Norm(NamedTuple):
     epsilon: float
 
 
+class _InputForm(NamedTuple):
+    """Matrices with the same form share their rounded input."""
+
+    group: int
+    zero: int
+    rotation: Rotation | None
+
+
 def normalize(program: Program, x: np.ndarray, norm: Norm, out: np.ndarray) -> None:
     _check_rows(program, out, x.shape[1])
-    program.add(Call("normalize", {}), [out], **_row_arguments(program, x, norm, out))
+    program.add(Call("normalize", {}), [out], **_row_arguments(program, x, out), **_norm_arguments(x, norm))
+
+
+def rotate(program: Program, x: np.ndarray, rotation: Rotation, out: np.ndarray, inverse: bool = False) -> None:
+    _check_rows(program, out, len(rotation.signs))
+    call = Call("hadamard", {"block": rotation.block, "inverse": inverse})
+    program.add(call, [out], **_row_arguments(program, x, out), signs=_signs(x, rotation))
 
 
 def linear(program: Program, x: np.ndarray, products: Sequence[Product], norm: Norm | None = None) -> None:
     """Multiply the (normalized) rows of x by each matrix. Neighbours that can share their input do."""
     floats, form = x, None
     if norm and any(isinstance(product.matrix, DenseMatrix) for product in products):
-        floats = _scratch_rows(program, x)
+        floats = _scratch_rows(program, x, "normalized")
         normalize(program, x, norm, floats)
+    rotated: dict[Rotation | None, np.ndarray] = {None: floats}
     for product in products:
         matrix = product.matrix
         # Each thread rounds a lone token for itself, so no barrier keeps x from changing under it.
         assert not np.may_share_memory(x, product.out) and x.shape[1] == matrix.columns
-        if isinstance(matrix, DenseMatrix):
-            _multiply_floats(program, floats, matrix, product)
+        if isinstance(matrix, PackedMatrix):
+            if form != (form := _input_form(matrix)):
+                rounded = _quantize(program, x, norm, form)
+            _multiply_bytes(program, rounded, matrix, product)
             continue
-        if form != (form := _input_form(matrix)):
-            rounded = _quantize(program, x, norm, *form)
-        _multiply_bytes(program, rounded, matrix, product)
+        if matrix.rotation and matrix.rotation not in rotated:
+            rotated[matrix.rotation] = _scratch_rows(program, x, matrix.rotation)
+            rotate(program, floats, matrix.rotation, rotated[matrix.rotation])
+        _multiply_floats(program, rotated[matrix.rotation], matrix, product)
 
 
 def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.ndarray, out: np.ndarray) -> np.void:
@@ -55,34 +73,42 @@ def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.n
 
     This ends the program. Before each run, set `rows` in the returned arguments to the number of outputs.
     """
+    assert matrix.rotation is None
     if isinstance(matrix, DenseMatrix):
         _multiply_floats(program, x, matrix, Product(matrix, out), picks)
     else:
         assert matrix.layout.group  # so that its row scales are all the same
-        _multiply_bytes(program, _quantize(program, x, None, *_input_form(matrix)), matrix, Product(matrix, out), picks)
+        _multiply_bytes(program, _quantize(program, x, None, _input_form(matrix)), matrix, Product(matrix, out), picks)
     return program.last_arguments()
 
 
-def _input_form(matrix: PackedMatrix) -> tuple[int, int]:
-    return matrix.layout.group, matrix.layout.stored_zero
+def _input_form(matrix: PackedMatrix) -> _InputForm:
+    return _InputForm(matrix.layout.group, matrix.layout.stored_zero, matrix.rotation)
 
 
-def _scratch_rows(program: Program, x: np.ndarray) -> np.ndarray:
-    if x.shape not in program.scratch:
-        program.scratch[x.shape] = memory.rows(*x.shape)
-    return program.scratch[x.shape]
+def _scratch_rows(program: Program, x: np.ndarray, purpose: Hashable) -> np.ndarray:
+    if (key := (x.shape, purpose)) not in program.scratch:
+        program.scratch[key] = memory.rows(*x.shape)
+    return program.scratch[key]
 
 
-def _quantize(program: Program, x: np.ndarray, norm: Norm | None, group: int, zero: int) -> np.ndarray:
+def _quantize(program: Program, x: np.ndarray, norm: Norm | None, form: _InputForm) -> np.ndarray:
     """A row of the result is a token's bytes, then a `records.SEGMENT` for each group of them."""
-    columns, key = x.shape[1], (x.shape, group)
-    if key not in program.scratch:
+    columns, (group, zero, rotation) = x.shape[1], form
+    if (key := (x.shape, group)) not in program.scratch:
         size = _segments_offset(columns) + (-(-columns // group) if group else 1) * records.SEGMENT.itemsize
         assert size <= records.PRIVATE_BYTES
         program.scratch[key] = memory.zeros((round_up(len(x), records.TOKEN_PADDING), round_up(size, 128) + 64))
     out = program.scratch[key]
-    arguments = _row_arguments(program, x, norm, out)
-    program.add(Call("quantize", {"group": group}), [out], **arguments, segments=_segments_offset(columns), zero=zero)
+    program.add(
+        Call("quantize", {"group": group, "rotation_block": rotation.block if rotation else 0}),
+        [out],
+        **_row_arguments(program, x, out),
+        **_norm_arguments(x, norm),
+        signs=rotation and _signs(x, rotation),
+        segments=_segments_offset(columns),
+        zero=zero,
+    )
     return out
 
 
@@ -144,16 +170,17 @@ def _product_arguments(program: Program, source: np.ndarray, product: Product) -
     }
 
 
-def _row_arguments(program: Program, x: np.ndarray, norm: Norm | None, out: np.ndarray) -> dict[str, Any]:
-    weight, epsilon = norm or (None, 0.0)
-    _check_rows(program, x, x.shape[1] if weight is None else len(weight))
+def _row_arguments(program: Program, x: np.ndarray, out: np.ndarray) -> dict[str, Any]:
+    _check_rows(program, x, x.shape[1])
     assert x.shape[1] <= records.MAX_WIDTH
-    return {
-        "input": x,
-        "input_stride": x.strides[0],
-        "columns": x.shape[1],
-        "norm": weight,
-        "epsilon": epsilon,
-        "out": out,
-        "out_stride": out.strides[0],
-    }
+    return {"input": x, "input_stride": x.strides[0], "columns": x.shape[1], "out": out, "out_stride": out.strides[0]}
+
+
+def _norm_arguments(x: np.ndarray, norm: Norm | None) -> dict[str, Any]:
+    assert norm is None or len(norm.weight) == x.shape[1]
+    return {"norm": norm and norm.weight, "epsilon": norm and norm.epsilon}
+
+
+def _signs(x: np.ndarray, rotation: Rotation) -> np.ndarray:
+    assert len(rotation.signs) == x.shape[1] and x.shape[1] % rotation.block == 0
+    return rotation.signs

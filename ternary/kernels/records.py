@@ -9,6 +9,7 @@ from ternary.kernels.kv_layout import padded_head
 CACHE_LINE = 128  # Apple's, and the pair that x86 fetches together
 
 # Each thread's scratch memory is sized for these limits.
+MAX_TOKENS = 256
 MAX_WIDTH = 65536
 MAX_HEAD_SIZE = 512
 MAX_HEADS = 256
@@ -64,13 +65,20 @@ SPAN = _record("row count position chunks first_chunk stop_chunk")
 # the activations' scale, and their sum.
 SEGMENT = np.dtype({"names": ["offset", "scale", "sum"], "formats": ["i4", "f4", "f4"], "itemsize": 16})
 
+# The same for the delta rule. Of its `count` tokens, the first `firm` change the state and the rest are guesses.
+DELTA_RUN = _record("row count position replay firm state log")
+GATES = _record("", "decay strength")
+
+_ROW = "tokens input input_stride columns out out_stride"
+_DELTA = "tokens batch layer prepared prepared_stride checkpoints"
 _PRODUCT = "tokens input input_stride out out_stride combine weights rows columns"
 _PACKED = _record(f"{_PRODUCT} row_scales segments picks")
-_ATTENTION = _record("tokens batch queries heads kv_heads layer out out_stride partials")
+_ATTENTION = _record("tokens batch queries heads kv_heads layer q q_stride out out_stride partials")
 ARGUMENTS = {
     "executor": CONTROL,
-    "normalize": _record("tokens input input_stride columns norm out out_stride", "epsilon"),
-    "quantize": _record("tokens input input_stride columns norm out out_stride segments zero", "epsilon"),
+    "normalize": _record(f"{_ROW} norm", "epsilon"),
+    "hadamard": _record(f"{_ROW} signs"),
+    "quantize": _record(f"{_ROW} norm signs segments zero", "epsilon"),
     "dot": _PACKED,
     "register_tables": _PACKED,
     "memory_tables": _PACKED,
@@ -81,6 +89,8 @@ ARGUMENTS = {
     ),
     "attend": _ATTENTION,
     "merge": _ATTENTION,
+    "convolve": _record(f"{_DELTA} input input_stride weights alpha beta gate_stride decay_scale bias", "epsilon"),
+    "delta_rule": _record(f"{_DELTA} gate gate_stride norm out out_stride grouped", "epsilon"),
     "stream": _record("tokens input size"),
 }
 assert all(
@@ -88,6 +98,7 @@ assert all(
 )
 # What changes from pass to pass in attention: whole spans, and the same spans cut into pieces of work.
 BATCH = _record("spans span_count pieces piece_count split")
+DELTA_BATCH = _record("runs run_count")
 
 
 def partial_bytes(head_size: int) -> int:

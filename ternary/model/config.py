@@ -1,5 +1,6 @@
 """A model's graph and dimensions, from a GGUF's metadata. Whatever would give wrong text is refused here by name."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from ggufio import GGUFFile, StringArray, Tensor
 from ternary.errors import TernaryError
 from ternary.kernels import records
+from ternary.kernels.layout import Rotation
+from ternary.model import rotation
 from ternary.model.architectures import ACTIVATION_KEY, ARCHITECTURES, Outline
 from ternary.model.keys import Keys
 from ternary.model.layers.base import Block, Layer, Shapes
@@ -64,6 +67,7 @@ class Config:
     context: int
     epsilon: float
     blocks: tuple[Block, ...]
+    rotations: Mapping[str, Rotation]  # by the name of the tensor
     draft_blocks: int  # they follow the others in the file, and are not run
     bitnet_activations: bool  # trained on activations with one int8 scale per token
     repairs: tuple[str, ...]
@@ -71,6 +75,9 @@ class Config:
     def layers(self) -> Iterator[tuple[str, Layer]]:
         """Each with the prefix of its tensors' names."""
         return ((f"blk.{number}.", layer) for number, block in enumerate(self.blocks) for layer in block)
+
+    def layer_counts(self) -> Counter[Layer]:
+        return Counter(layer for _, layer in self.layers())
 
     def parameter_shapes(self) -> Shapes:
         """Every tensor that is not a matrix."""
@@ -83,7 +90,10 @@ class Config:
 
     def memory_bytes(self, positions: int) -> int:
         """What one sequence of this length takes."""
-        return sum(layer.memory_bytes(positions) for _, layer in self.layers())
+        return sum(layer.memory_bytes(count, positions) for layer, count in self.layer_counts().items())
+
+    def checkpoint_bytes(self) -> int:
+        return sum(layer.checkpoint_bytes(count) for layer, count in self.layer_counts().items())
 
 
 def read_config(file: GGUFFile) -> Config:
@@ -107,8 +117,7 @@ def _read(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
     name = metadata.get("general.architecture")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise TernaryError(f"the architecture {str(name)[:60]!r} is not supported, only {', '.join(ARCHITECTURES)}")
-    Keys(metadata, "prism.hadamard").refuse_unread()
-    keys = Keys(metadata, name)
+    keys, rotation_keys = Keys(metadata, name), Keys(metadata, rotation.PREFIX)
     for key, values in _NEUTRAL.items():
         keys.choice(key, values, values[0])
     if tensors and EMBEDDING not in tensors:
@@ -124,13 +133,16 @@ def _read(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
         vocabulary=vocabulary,
         context=keys.integer("context_length", 2**32),
         epsilon=keys.real("attention.layer_norm_rms_epsilon"),
-        blocks=tuple(ARCHITECTURES[name](Outline(keys, tensors, width, blocks - draft_blocks))),
+        blocks=tuple(ARCHITECTURES[name](Outline(keys, tensors, width, blocks - draft_blocks, rotation_keys))),
+        rotations=rotation.read_rotations(rotation_keys, name, tensors) if tensors else {},
         draft_blocks=draft_blocks,
         bitnet_activations=name.startswith("bitnet") or metadata.get(BITNET_KEY) is True,
         repairs=repairs,
     )
     keys.pass_over(_HARMLESS)
     keys.refuse_unread()
+    if tensors:
+        rotation_keys.refuse_unread()
     return config
 
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ternary.errors import TernaryError
-from ternary.kernels import memory
-from ternary.kernels.linear import Norm, normalize
+from ternary.kernels import memory, records
+from ternary.kernels.linear import Norm, normalize, rotate
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Program
-from ternary.model.config import FINAL_NORM, Config
+from ternary.model.config import EMBEDDING, FINAL_NORM, Config
 from ternary.model.layers.base import BlockWeights, Extension, Layer, Limits
 from ternary.model.state import SequenceState
 from ternary.model.weights import Weights
 
-BATCH_TOKENS = 256  # in one pass
+BATCH_TOKENS = records.MAX_TOKENS  # in one pass
 
 
 class Feed(NamedTuple):
@@ -33,11 +33,13 @@ class Model:
     def __init__(self, config: Config, weights: Weights, pool: Pool, context: int) -> None:
         self.config, self.context, self._weights = config, context, weights
         limits = Limits(BATCH_TOKENS, context, pool.threads)
-        self._counts = Counter(layer for block in config.blocks for layer in block)
+        self._counts = config.layer_counts()
         self._work = {layer: layer.workspace(count, limits) for layer, count in self._counts.items()}
         # The residual stream, and the hidden states: [tokens, D]
         self._x, self._hidden = (memory.rows(BATCH_TOKENS, config.width) for _ in range(2))
         self.program = Program(pool, BATCH_TOKENS)
+        if rotation := config.rotations.get(EMBEDDING):
+            rotate(self.program, self._x, rotation, self._x, inverse=True)
         recorded = Counter[Layer]()
         for number, block in enumerate(config.blocks):
             own = BlockWeights(f"blk.{number}.", weights.matrices, weights.parameters, config.epsilon)

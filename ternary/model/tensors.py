@@ -6,6 +6,7 @@ import numpy as np
 
 from ggufio import Codes, GGUFFile, Tensor
 from ternary.errors import TernaryError
+from ternary.kernels.layout import Rotation
 from ternary.model.config import EMBEDDING, HEAD, Config
 from ternary.model.layers.base import Shapes
 from ternary.model.rope import ROPE_FACTORS
@@ -20,6 +21,7 @@ class StoredMatrix:
     first: int
     shape: tuple[int, ...]
     scale: Tensor | None  # multiplies its output
+    rotation: Rotation | None  # of its input
 
     def codes(self, start: int, stop: int) -> Codes:
         return self.tensor.codes(self.first + start, self.first + stop)
@@ -52,11 +54,21 @@ def find_matrices(file: GGUFFile, config: Config) -> list[StoredMatrix]:
     scales: Shapes = {_scale_name(name): (1,) for name in (*needed, HEAD) if name != EMBEDDING}
     _check_tensors(file, config, needed | config.parameter_shapes(), scales | {HEAD: table})
     found = [
-        StoredMatrix(name, file.tensors[holder], first, shape, file.tensors.get(_scale_name(holder)))
+        StoredMatrix(
+            name,
+            file.tensors[holder],
+            first,
+            shape,
+            file.tensors.get(_scale_name(holder)),
+            config.rotations.get(holder),
+        )
         for name, holder, first, shape in places
     ]
     head = file.tensors[HEAD if HEAD in file.tensors else EMBEDDING]
-    return [*found, StoredMatrix(HEAD, head, 0, table, file.tensors.get(_scale_name(HEAD)))]
+    return [
+        *found,
+        StoredMatrix(HEAD, head, 0, table, file.tensors.get(_scale_name(HEAD)), config.rotations.get(head.name)),
+    ]
 
 
 def _scale_name(matrix: str) -> str:

@@ -67,7 +67,7 @@ def _softmax(e: Emitter, scores: list[Value], visible: list[Value], width: Value
         e.store(partial + 4, total.value.reduce())
 
 
-def build(isa: Isa, head_size: int) -> Kernel:
+def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
     tile, padded, partial_size = isa.tile, padded_head(head_size), partial_bytes(head_size)
     layout, scratch = HeadLayout(head_size, tile), Scratch()
     scores_at, spare_at = scratch.take(_QUERIES * _SCORE_BYTES), scratch.take(_QUERIES * partial_size)
@@ -121,7 +121,7 @@ def build(isa: Isa, head_size: int) -> Kernel:
                             )
         with e.when(batch.split.equals(0)):
             for query in e.range(count):
-                write_head(e, a, states + query * partial_size, row(query), head(query), head_size)
+                write_head(e, a, states + query * partial_size, row(query), head(query), head_size, gated)
 
     @inline
     def piece_count(e: Emitter, a: Record) -> Value:

@@ -6,8 +6,9 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.kv_layout import KEY_CHUNK
 from ternary.kernels.records import BATCH, PARTIAL_HEADER, SPLIT_TOKENS, partial_bytes
 from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.functions import sigmoid
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.spans import span_at, span_count
+from ternary.kernels.source.spans import query_at, span_at, span_count
 from ternary.kernels.source.values import F32, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour
@@ -38,13 +39,17 @@ def merge_into(e: Emitter, state: Value, partial: Value, head_size: int) -> None
         e.store(state + offset, blend(offset))
 
 
-def write_head(e: Emitter, a: Record, state: Value, row: Value, head: Value, head_size: int) -> None:
+def write_head(e: Emitter, a: Record, state: Value, row: Value, head: Value, head_size: int, gated: bool) -> None:
     out, scale = a.out + row * a.out_stride + head * (4 * head_size), 1.0 / e.scalar(F32, state + 4)
     for start in range(0, head_size, e.isa.lanes):
-        e.store(out + 4 * start, e.load(F32, state + (PARTIAL_HEADER + 4 * start)) * scale, head_size - start)
+        value = e.load(F32, state + (PARTIAL_HEADER + 4 * start)) * scale
+        if gated:
+            gates = query_at(a, row, head, head_size, gated) + 4 * (head_size + start)
+            value *= sigmoid(e, e.load_floats("F32", gates, head_size - start))
+        e.store(out + 4 * start, value, head_size - start)
 
 
-def build(isa: Isa, head_size: int) -> Kernel:
+def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
     @inline
     def merge_head(e: Emitter, a: Record, index: Value, head: Value) -> None:
         span = span_at(e, a, index)
@@ -53,7 +58,7 @@ def build(isa: Isa, head_size: int) -> Kernel:
             state = stored_partial(a, row, head, 0, head_size)
             for chunk in e.range((span.position + token) // KEY_CHUNK):
                 merge_into(e, state, stored_partial(a, row, head, chunk + 1, head_size), head_size)
-            write_head(e, a, state, row, head, head_size)
+            write_head(e, a, state, row, head, head_size, gated)
 
     def merge(a: Any, thread: Any) -> None:
         if is_split(a):

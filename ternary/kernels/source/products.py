@@ -1,10 +1,10 @@
 """What the matrix kernels share: unpacking codes, scaling integer sums, and writing results out."""
 
-import math
 from collections.abc import Iterator
 
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.records import SEGMENT, Combine
+from ternary.kernels.source.functions import silu
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value
 from ternary.kernels.source.vector import Emitter
@@ -54,8 +54,7 @@ def emit_output(e: Emitter, combine: Value, out: Value, product: Value, rows_lef
     with e.when(combine.equals(int(Combine.ADD))):
         e.store(out, e.load(F32, out) + product)
     with e.when(combine.equals(int(Combine.SILU_GATE))):
-        gate = e.load(F32, out)
-        e.store(out, gate / (1.0 + e.exp2(gate * -math.log2(math.e))) * product)
+        e.store(out, silu(e, e.load(F32, out)) * product)
     with e.when(combine.equals(int(Combine.RELU2_GATE))):
         gate = e.load(F32, out).at_least(0.0)
         e.store(out, gate * gate * product)

@@ -1,10 +1,11 @@
-"""Activations to int8, after an optional RMSNorm: one scale for the token, as BitNet defines, or one per group."""
+"""Activations to int8, after an optional RMSNorm and rotation: one scale for the token, as in BitNet, or per group."""
 
 from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.records import MAX_WIDTH
 from ternary.kernels.source.compiler import inline
+from ternary.kernels.source.hadamard import emit_hadamard
 from ternary.kernels.source.normalize import rms_norm
 from ternary.kernels.source.products import segment_at
 from ternary.kernels.source.record import Record
@@ -13,10 +14,10 @@ from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
 
-def build(isa: Isa, group: int) -> Kernel:
+def build(isa: Isa, group: int, rotation_block: int) -> Kernel:
     lanes = isa.lanes
     smallest = 1e-30 if group else 1e-5
-    normalized = Scratch().take(4 * (MAX_WIDTH + group))
+    changed_at = Scratch().take(4 * (MAX_WIDTH + group))
 
     @inline
     def to_bytes(e: Emitter, a: Record, source: Value, out: Value) -> None:
@@ -43,16 +44,25 @@ def build(isa: Isa, group: int) -> Kernel:
         for offset in range(0, 4 * max(group - 64, 0), isa.vector_bytes):
             e.store(end + offset, e.full(F32, 0))
 
+    @inline
+    def rotate(e: Emitter, a: Record, source: Value, out: Value) -> None:
+        if rotation_block:
+            emit_hadamard(e, a, source, out, rotation_block)
+
     def quantize(a: Any, thread: Any) -> None:
         # Every thread does a lone token for itself: no thread waits on another, and it saves a barrier.
         alone = a.tokens == 1
         while alone or claim_neighbour(thread, a.tokens):
             token = 0 if alone else thread.item
             source = a.input + token * a.input_stride
+            changed = thread.work + changed_at
+            clear_padding(a, changed)
             if a.norm:
-                rms_norm(a, source, thread.work + normalized)
-                source = thread.work + normalized
-                clear_padding(a, source)
+                rms_norm(a, source, changed)
+                source = changed
+            if rotation_block:
+                rotate(a, source, changed)
+                source = changed
             to_bytes(a, source, thread.private if alone else a.out + token * a.out_stride)
             if alone:
                 break

@@ -8,13 +8,13 @@ from ternary.kernels.kv_layout import KEY_CHUNK, HeadLayout, padded_head
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.normalize import emit_rms_norm
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.spans import cached_head, span_at, span_count
+from ternary.kernels.source.spans import cached_head, query_at, span_at, span_count
 from ternary.kernels.source.values import F32, I16, I64, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
 
-def build(isa: Isa, head_size: int) -> Kernel:
+def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
     layout, padded = HeadLayout(head_size, isa.tile), padded_head(head_size)
     starts = range(0, head_size, isa.lanes)
     scratch = Scratch()
@@ -44,7 +44,7 @@ def build(isa: Isa, head_size: int) -> Kernel:
             row, position = span.row + token, span.position + token
             for member in e.range(group):
                 head = kv_head * group + member
-                source, out = a.q + row * a.q_stride + head * (4 * head_size), (row * a.heads + head) * (4 * padded)
+                source, out = query_at(a, row, head, head_size, gated), (row * a.heads + head) * (4 * padded)
                 for start, value in zip(starts, turned(e, a, source, a.q_norm, row, work), strict=True):
                     e.store(a.queries + out + 4 * start, value * a.query_scale)
             offset, slot = row * a.kv_stride + kv_head * (4 * head_size), position % KEY_CHUNK

@@ -17,5 +17,9 @@ def span_at(e: Emitter, a: Record, index: Value) -> Record:
     return Record(e, Record(e, a.batch, BATCH.fields).spans + index * SPAN.itemsize, SPAN.fields)
 
 
+def query_at(a: Record, row: Value, head: Value, head_size: int, gated: bool) -> Value:
+    return a.q + row * a.q_stride + head * (4 * head_size * (1 + gated))
+
+
 def cached_head(e: Emitter, a: Record, span: Record, chunk: Value, kv_head: Value, head_size: int) -> Value:
     return e.scalar(I64, span.chunks + 8 * chunk) + (a.layer * a.kv_heads + kv_head) * head_bytes(head_size)

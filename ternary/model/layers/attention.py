@@ -61,7 +61,7 @@ class Attention(Layer):
     def matrices(self) -> Shapes:
         queries, keys = self.shape.heads * self.shape.head_size, self.shape.kv_heads * self.shape.head_size
         return {
-            "attn_q": (queries, self.width),
+            "attn_q": (self.shape.q_width, self.width),
             "attn_k": (keys, self.width),
             "attn_v": (keys, self.width),
             "attn_output": (self.width, queries),
@@ -82,12 +82,12 @@ class Attention(Layer):
         self, program: Program, x: np.ndarray, weights: BlockWeights, work: AttentionKernels, index: int
     ) -> Tail:
         q, k, v, output = map(weights.matrix, self.matrices())
-        # q [H, d], k [KV, d] and v [KV, d], from rms(x)
+        # q [H, d] with any gates [H, d], k [KV, d] and v [KV, d], from rms(x)
         linear(program, x, [Product(q, work.q), Product(k, work.k), Product(v, work.v)], weights.norm("attn_norm"))
         # RoPE turns q and k; k and v join the cache
         work.record_store(program, index, weights.norm("attn_q_norm"), weights.norm("attn_k_norm"))
         tail = Tail(len(program), work.narrow)
-        # out [H, d] = softmax(q · keys / sqrt(d)) · values
+        # out [H, d] = softmax(q · keys / sqrt(d)) · values, times sigmoid(gates)
         work.record_attend(program, index)
         # x [D] += output · out
         linear(program, work.out, [Product(output, x, Combine.ADD)], weights.norm("attn_sub_norm"))
@@ -96,8 +96,8 @@ class Attention(Layer):
     def new_memory(self, work: AttentionKernels, count: int) -> KVCache:
         return KVCache(count * self.shape.chunk_bytes)
 
-    def memory_bytes(self, positions: int) -> int:
-        return chunk_count(positions) * self.shape.chunk_bytes
+    def memory_bytes(self, count: int, positions: int) -> int:
+        return count * chunk_count(positions) * self.shape.chunk_bytes
 
     def plan(self, work: AttentionKernels, extensions: Sequence[Extension]) -> None:
         work.plan([AttentionRun(cache.reserve(at, at + count), at, count) for cache, at, count, *_ in extensions])

@@ -94,8 +94,12 @@ class Layer(ABC):
     def new_memory(self, work: Any, count: int) -> Memory | None:
         return None
 
-    def memory_bytes(self, positions: int) -> int:
-        """For one layer and one sequence."""
+    def memory_bytes(self, count: int, positions: int) -> int:
+        """For one sequence."""
+        return 0
+
+    def checkpoint_bytes(self, count: int) -> int:
+        """The most that copies of one sequence's memory may take."""
         return 0
 
     def plan(self, work: Any, extensions: Sequence[Extension]) -> None:

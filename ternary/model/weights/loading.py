@@ -87,12 +87,19 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
         factor = source.scale.floats()[0] if source.scale else None
         if source.tensor.type.levels:
             packed = repack.stored_matrix(image, source.name, isa)
-            return packed if factor is None else dataclasses.replace(packed, row_scales=packed.row_scales * factor)
+            row_scales = packed.row_scales if factor is None else packed.row_scales * factor
+            return dataclasses.replace(packed, row_scales=row_scales, rotation=source.rotation)
         dense = floats.leave_in_file(head) if source is head and screened else floats.read_matrix(source, executor)
-        return dense if factor is None else dataclasses.replace(dense, scale=float(factor))
+        return dataclasses.replace(dense, scale=1.0 if factor is None else float(factor), rotation=source.rotation)
 
     with _executor(threads) as executor:
-        choices = (isa, screened, file.i2s_layout, config.bitnet_activations, [(m.name, m.shape) for m in stored])
+        choices = (
+            isa,
+            screened,
+            file.i2s_layout,
+            config.bitnet_activations,
+            [(m.name, m.shape, bool(m.rotation)) for m in stored],
+        )
         key = _cache_key(file, choices)
         image = images.restore(key, executor, threads) if key else None
         if image is None:
@@ -151,7 +158,7 @@ def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
 
 
 def _worth_screening(head: StoredMatrix) -> bool:
-    if head.scale:
+    if head.scale or head.rotation:
         return False
     if levels := head.tensor.type.levels:  # rescored by the tile, which pays only if it is large and has many bits
         return levels >= 64 and head.nbytes >= 8 * SCREEN_FROM_BYTES
