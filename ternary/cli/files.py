@@ -79,7 +79,9 @@ def tokenize(model: str, bos: bool, special: bool, as_json: bool, **values: Any)
     "--type",
     "type_name",
     required=True,
-    type=click.Choice(["i2_s", "tq1_0", "tq2_0", "q8_0", "q4_0", "f16"], case_sensitive=False),
+    type=click.Choice(
+        ["i2_s", "tq1_0", "tq2_0", "pq2_0", "ptq1_0", "q2_0", "q1_0", "q8_0", "q4_0", "f16"], case_sensitive=False
+    ),
     help="How to store the layers' matrices.",
 )
 @click.option("--force", is_flag=True, help="Replace the output if it exists.")

@@ -1,38 +1,37 @@
-"""A checkpoint's config.json, as GGUF keys and as the list of tensors that it calls for."""
+"""A checkpoint's config.json, as GGUF keys."""
 
 import math
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from ternary.convert.settings import Settings
+from ternary.convert.tensor_names import checkpoint_name
 from ternary.errors import TernaryError
 
-_MODEL_TYPES = ("llama", "bitnet", "qwen3")
-# What Microsoft's and 1bitLLM's checkpoints call the norms before the attention's output and the FFN's.
-_SUB_NORMS = [("self_attn.attn_sub_norm", "mlp.ffn_sub_norm"), ("self_attn.inner_attn_ln", "mlp.ffn_layernorm")]
+_GGUF_NAMES = {"llama": "llama", "bitnet": "bitnet", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_HEAD_SIZES = {"qwen3": 128, "qwen35": 256}
 
 
-class Slot(NamedTuple):
-    name: str  # in GGUF, without ".weight"
-    module: str  # in the checkpoint
-    shape: tuple[int, ...]
-    interleave: bool = False  # whether each head's rows go from RoPE pairs (i, i + d/2) to (2i, 2i + 1)
+def text_settings(config: Settings) -> Settings:
+    """A model with a vision tower keeps most of its settings in a section."""
+    if config.values.get("model_type") != "qwen3_5":
+        return config
+    text = config.section("text_config")
+    outer = {key: config.values[key] for key in ("model_type", "tie_word_embeddings") if key in config.values}
+    return Settings(config.name, config.values | text.values | outer)
 
 
-class Architecture:
+class CheckpointConfig:
     def __init__(self, config: Settings, tensor_names: Collection[str]) -> None:
         self._config = config
-        self._sub_norms = next(
-            (pair for pair in _SUB_NORMS if f"model.layers.0.{pair[0]}.weight" in tensor_names), None
-        )
-        self.name = self._choose_name()
+        self.name = self._choose_name(checkpoint_name("blk.0.attn_sub_norm.weight", tensor_names) in tensor_names)
         self.width, self.vocabulary_size = config.count("hidden_size"), config.count("vocab_size")
         self._layers, self._ffn_width = config.count("num_hidden_layers"), config.count("intermediate_size")
         self._heads = config.count("num_attention_heads")
         self._kv_heads = config.count("num_key_value_heads", self._heads)
-        self.head_size = config.count("head_dim", 128 if self.name == "qwen3" else self.width // self._heads)
+        self.head_size = config.count("head_dim", _HEAD_SIZES.get(self.name, self.width // self._heads))
         if self._heads % self._kv_heads:
             raise config.refuse("num_key_value_heads", f"does not divide the {self._heads} attention heads")
         if self.head_size % 2:
@@ -45,22 +44,25 @@ class Architecture:
         default_base = 5e5 if config.values["model_type"] == "bitnet" else 1e4
         self._rope_base = self._rope.positive("rope_theta", config.positive("rope_theta", default_base))
         self._rope_type = self._rope.get("rope_type", str, self._rope.get("type", str, "default"))
-        for settings in (config, self._rope):
-            if settings.positive("partial_rotary_factor", 1) != 1:
-                raise settings.refuse("partial_rotary_factor")
+        turned = 0.25 if self.name == "qwen35" else 1
+        turned = self._rope.positive("partial_rotary_factor", config.positive("partial_rotary_factor", turned))
+        if turned != 1 and self.name != "qwen35":
+            raise TernaryError(f"{config.name}: partial_rotary_factor = {turned} is not supported")
+        self._rope_size = int(self.head_size * turned)
+        for number in range(self._layers):  # before anything is built for each of them
+            if (norm := checkpoint_name(f"blk.{number}.attn_norm.weight", tensor_names)) not in tensor_names:
+                raise TernaryError(f"the checkpoint lacks the tensor {norm}")
 
-    def _choose_name(self) -> str:
+    def _choose_name(self, has_sub_norms: bool) -> str:
         config = self._config
-        model_type = config.get("model_type", str)
-        if model_type not in _MODEL_TYPES:
-            raise config.refuse("model_type", f"is not supported; these are: {', '.join(_MODEL_TYPES)}")
+        model_type = config.choice("model_type", list(_GGUF_NAMES))
         activation = config.get("hidden_act", str, "relu2" if model_type == "bitnet" else "silu")
-        if self._sub_norms and model_type != "qwen3":
+        if has_sub_norms and model_type in ("llama", "bitnet"):
             name = {"silu": "bitnet", "relu2": "bitnet-b1.58"}.get(activation)
         elif model_type == "bitnet":
             raise TernaryError("the checkpoint lacks the tensor model.layers.0.self_attn.attn_sub_norm.weight")
         else:
-            name = model_type if activation == "silu" else None
+            name = _GGUF_NAMES[model_type] if activation == "silu" else None
         if name is None:
             raise config.refuse("hidden_act", f"is not supported for {model_type} models")
         return name
@@ -78,11 +80,39 @@ class Architecture:
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": self._config.positive("rms_norm_eps", default_epsilon),
-            "rope.dimension_count": self.head_size,
+            "rope.dimension_count": self._rope_size,
             "rope.freq_base": self._rope_base,
             **{f"rope.scaling.{key}": value for key, value in self._scaling_keys().items()},
+            **(self._delta_keys() if self.name == "qwen35" else {}),
         }
         return {"general.architecture": self.name} | {f"{self.name}.{key}": value for key, value in keys.items()}
+
+    def _delta_keys(self) -> dict[str, Any]:
+        config = self._config
+        config.choice("output_gate_type", ["silu", "swish"], "silu")
+        size, groups = config.count("linear_key_head_dim", 128), config.count("linear_num_key_heads", 16)
+        if config.count("linear_value_head_dim", 128) != size:
+            raise config.refuse("linear_value_head_dim", "is not supported: it differs from linear_key_head_dim")
+        values = config.count("linear_num_value_heads", 32)
+        if values % groups:
+            raise config.refuse("linear_num_key_heads", f"does not divide the {values} value heads")
+        interval, kinds = config.count("full_attention_interval", 4), ("full_attention", "linear_attention")
+        layers = config.get("layer_types", list, [kinds[(i + 1) % interval > 0] for i in range(self._layers)])
+        if len(layers) != self._layers or not all(kind in kinds for kind in layers):
+            raise config.refuse("layer_types", f"is not {' or '.join(kinds)} for each of {self._layers} layers")
+        sections = self._rope.get("mrope_section", list, [11, 11, 10])  # only for images, but llama.cpp needs them
+        if len(sections) > 4 or not all(type(count) is int and 0 <= count <= self.head_size for count in sections):
+            raise self._rope.refuse("mrope_section")
+        return {
+            "ssm.conv_kernel": config.count("linear_conv_kernel_dim", 4),
+            "ssm.state_size": size,
+            "ssm.group_count": groups,
+            "ssm.time_step_rank": values,
+            "ssm.inner_size": values * size,
+            "full_attention_interval": interval,
+            "attention.recurrent_layers": np.array([kind == "linear_attention" for kind in layers]),
+            "rope.dimension_sections": np.array([*sections, 0, 0, 0, 0][:4], np.int32),
+        }
 
     def _scaling_keys(self) -> dict[str, Any]:
         rope = self._rope
@@ -117,33 +147,7 @@ class Architecture:
         low, high = rope.positive("low_freq_factor", 1), rope.positive("high_freq_factor", 4)
         if high <= low:
             raise rope.refuse("high_freq_factor", "is not above low_freq_factor")
-        frequencies = self._rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        frequencies = self._rope_base ** -(np.arange(0, self._rope_size, 2) / self._rope_size)
         turns = rope.count("original_max_position_embeddings", self._context) * frequencies / (2 * np.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1)
         return (1 / (kept + (1 - kept) / rope.positive("factor"))).astype(np.float32)
-
-    def slots(self) -> Iterator[Slot]:
-        """Every tensor but the head, which may be tied."""
-        width, ffn_width = self.width, self._ffn_width
-        queries, keys = self._heads * self.head_size, self._kv_heads * self.head_size
-        layer = [
-            Slot("attn_norm", "input_layernorm", (width,)),
-            Slot("attn_q", "self_attn.q_proj", (queries, width), interleave=self.name == "llama"),
-            Slot("attn_k", "self_attn.k_proj", (keys, width), interleave=self.name == "llama"),
-            Slot("attn_v", "self_attn.v_proj", (keys, width)),
-            Slot("attn_output", "self_attn.o_proj", (width, queries)),
-            Slot("ffn_norm", "post_attention_layernorm", (width,)),
-            Slot("ffn_gate", "mlp.gate_proj", (ffn_width, width)),
-            Slot("ffn_up", "mlp.up_proj", (ffn_width, width)),
-            Slot("ffn_down", "mlp.down_proj", (width, ffn_width)),
-        ]
-        if self.name == "qwen3":
-            layer += [Slot(f"attn_{part}_norm", f"self_attn.{part}_norm", (self.head_size,)) for part in "qk"]
-        elif self._sub_norms:
-            layer.append(Slot("attn_sub_norm", self._sub_norms[0], (queries,)))
-            layer.append(Slot("ffn_sub_norm", self._sub_norms[1], (ffn_width,)))
-        yield Slot("token_embd", "model.embed_tokens", (self.vocabulary_size, width))
-        for number in range(self._layers):
-            for slot in layer:
-                yield slot._replace(name=f"blk.{number}.{slot.name}", module=f"model.layers.{number}.{slot.module}")
-        yield Slot("output_norm", "model.norm", (width,))

@@ -5,40 +5,48 @@ from pathlib import Path
 
 import numpy as np
 
-from ternary.convert.architecture import Architecture, Slot
-from ternary.convert.model import Model, ReadRows, Weights, row_ranges
+from ternary.convert.architecture import CheckpointConfig, text_settings
+from ternary.convert.model import ReadRows, SourceModel, SourceTensor, row_ranges
+from ternary.convert.rotation import check_rotation, rotation_metadata
 from ternary.convert.sampling import sampling_metadata
 from ternary.convert.settings import Settings
 from ternary.convert.shards import StoredTensor, list_tensors
+from ternary.convert.tensor_names import checkpoint_name, is_needed, text_name
+from ternary.convert.transforms import as_in_gguf
 from ternary.convert.vocabulary import tokenizer_metadata
 from ternary.errors import TernaryError
-from ternary.model.config import BITNET_KEY
+from ternary.model.config import BITNET_KEY, EMBEDDING, HEAD, tensor_shapes
 
 
-def read_checkpoint(folder: Path) -> Model:
+def read_checkpoint(folder: Path) -> SourceModel:
     if not (folder / "config.json").is_file():
         raise TernaryError(f"{folder} is not a Hugging Face checkpoint: it has no config.json")
-    config = Settings.load(folder / "config.json")
-    tensors = list_tensors(folder)
-    architecture = Architecture(config, tensors)
-    metadata = architecture.metadata() | {"general.name": _model_name(folder)}
+    config = text_settings(Settings.load(folder / "config.json"))
+    stored = {text_name(name): tensor for name, tensor in list_tensors(folder).items() if is_needed(name)}
+    graph = CheckpointConfig(config, stored)
+    metadata = graph.metadata() | {"general.name": _model_name(folder)}
+    shapes = tensor_shapes(metadata)
+    has_head = checkpoint_name(HEAD, stored) in stored
+    is_tied = config.get("tie_word_embeddings", bool, not has_head)
+    if has_head or not is_tied:
+        shapes[HEAD] = shapes[EMBEDDING]
+    metadata |= rotation_metadata(folder, {checkpoint_name(name, stored): name for name in shapes})
 
-    reader = _WeightReader(config, tensors, architecture.head_size)
-    weights = [reader.take(slot) for slot in architecture.slots()]
-    is_tied = config.get("tie_word_embeddings", bool, "lm_head.weight" not in tensors)
-    if "lm_head.weight" in tensors or not is_tied:
-        head = reader.take(Slot("output", "lm_head", weights[0].shape))
-        if not (is_tied and _are_equal(head, weights[0])):
-            weights.append(head)
+    reader = _WeightReader(config, stored)
+    tensors = {name: as_in_gguf(reader.take(name, shape), metadata) for name, shape in shapes.items()}
     reader.check_all_taken()
+    if is_tied and has_head and _are_equal(tensors[HEAD], tensors[EMBEDDING]):
+        del tensors[HEAD]
+    check_rotation(metadata, tensors)
     if reader.is_bitnet:
         metadata[BITNET_KEY] = True
-    divisors = architecture.frequency_divisors()
+    weights = list(tensors.values())
+    divisors = graph.frequency_divisors()
     if divisors is not None:
-        weights.append(Weights("rope_freqs.weight", divisors.shape, lambda start, stop: divisors))
+        weights.append(SourceTensor("rope_freqs.weight", divisors.shape, lambda start, stop: divisors))
     generation = Settings.load(folder / "generation_config.json")
     metadata |= sampling_metadata(generation)
-    return Model(metadata | tokenizer_metadata(folder, config, generation, architecture.vocabulary_size), weights)
+    return SourceModel(metadata | tokenizer_metadata(folder, config, generation, graph.vocabulary_size), weights)
 
 
 def _model_name(folder: Path) -> str:
@@ -48,14 +56,13 @@ def _model_name(folder: Path) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _are_equal(first: Weights, second: Weights) -> bool:
+def _are_equal(first: SourceTensor, second: SourceTensor) -> bool:
     return all(np.array_equal(first.read(*rows), second.read(*rows)) for rows in row_ranges(first.shape))
 
 
 class _WeightReader:
-    def __init__(self, config: Settings, tensors: dict[str, StoredTensor], head_size: int) -> None:
+    def __init__(self, config: Settings, tensors: dict[str, StoredTensor]) -> None:
         self._left = dict(tensors)
-        self._head_size = head_size
         quantization = config.section("quantization_config")
         if quantization.get("quant_method", str, "bitnet") != "bitnet":
             raise quantization.refuse("quant_method", "is not supported: convert the unquantized checkpoint")
@@ -66,36 +73,36 @@ class _WeightReader:
         self._always_rounds = "quant_method" in quantization.values or "weight_bits" in config.values
         self.is_bitnet = self._always_rounds or config.values["model_type"] == "bitnet"
 
-    def take(self, slot: Slot) -> Weights:
-        tensor = self._left.pop(f"{slot.module}.weight", None)
+    def take(self, name: str, wanted: tuple[int, ...]) -> SourceTensor:
+        source = checkpoint_name(name, self._left)
+        tensor, scale = self._left.pop(source, None), self._left.pop(f"{source}_scale", None)
         if tensor is None:
-            raise TernaryError(f"the checkpoint lacks the tensor {slot.module}.weight")
-        scale = self._left.pop(f"{slot.module}.weight_scale", None)
+            raise TernaryError(f"the checkpoint lacks the tensor {source}")
         is_packed = tensor.dtype == "U8" and len(tensor.shape) == 2
-        shape = (tensor.shape[0] * 4, tensor.shape[1]) if is_packed else tensor.shape
-        if shape != slot.shape:
-            raise TernaryError(f"{tensor.name} has the shape {shape}, but config.json calls for {slot.shape}")
+        is_convolution = len(tensor.shape) == 3 and tensor.shape[1] == 1  # one filter for each channel
+        shape = tensor.shape[::2] if is_convolution else tensor.shape
+        shape = (shape[0] * 4, shape[1]) if is_packed else shape
+        if shape != wanted:
+            raise TernaryError(f"{tensor.name} has the shape {shape}, but config.json calls for {wanted}")
 
         read: ReadRows = tensor.floats
+        if is_convolution:
+            return SourceTensor(name, shape, lambda start, stop: tensor.floats(start, stop)[:, 0])
         if scale:
             read = _scaled(_unpacked(tensor) if is_packed else read, self._scale_of(scale))
         elif is_packed:
-            raise TernaryError(f"the checkpoint lacks the tensor {slot.module}.weight_scale")
-        elif self._holds_master_weights(slot):
+            raise TernaryError(f"the checkpoint lacks the tensor {source}_scale")
+        elif name.startswith("blk.") and len(shape) == 2 and self._holds_master_weights(source):
             read = _rounded(tensor, self._always_rounds)
-        if slot.interleave:
-            return Weights(f"{slot.name}.weight", shape, _interleaved(read, self._head_size), self._head_size)
-        return Weights(f"{slot.name}.weight", shape, read)
+        return SourceTensor(name, shape, read)
 
     def check_all_taken(self) -> None:
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        unused = sorted(name for name in self._left if not name.endswith("rotary_emb.inv_freq"))
-        if unused:
-            raise TernaryError(f"the checkpoint has a tensor that the model's graph does not use: {unused[0][:100]!r}")
+        if self._left:
+            unused = self._left[min(self._left)].name
+            raise TernaryError(f"the checkpoint has a tensor that the model's graph does not use: {unused[:100]!r}")
 
-    def _holds_master_weights(self, slot: Slot) -> bool:
-        kept = any(f".{name}." in f".{slot.module}." for name in self._kept_in_float)
-        return self.is_bitnet and slot.name.startswith("blk.") and len(slot.shape) == 2 and not kept
+    def _holds_master_weights(self, name: str) -> bool:
+        return self.is_bitnet and not any(f".{text_name(kept)}." in f".{name}" for kept in self._kept_in_float)
 
     def _scale_of(self, tensor: StoredTensor) -> np.float32:
         if any(size != 1 for size in tensor.shape):
@@ -147,11 +154,3 @@ def _rounded(tensor: StoredTensor, even_if_ternary: bool) -> ReadRows:
         return np.rint(tensor.floats(start, stop) * (1 / scale)).clip(-1, 1) * scale
 
     return read
-
-
-def _interleaved(read: ReadRows, head_size: int) -> ReadRows:
-    def read_heads(start: int, stop: int) -> np.ndarray:
-        rows = read(start, stop)
-        return rows.reshape(-1, 2, head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
-
-    return read_heads

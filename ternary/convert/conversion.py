@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ggufio import GGUFError, GGUFFile, TensorType
+from ggufio import GGUFFile, TensorType
 from ggufio.writer import NewTensor, check_destination, write_gguf
 from ternary.convert.checkpoint import read_checkpoint
-from ternary.convert.model import Model, Weights
+from ternary.convert.model import SourceModel, SourceTensor
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
-from ternary.errors import TernaryError
+from ternary.errors import TernaryError, translated_errors
 from ternary.model.config import ARCHITECTURES, BITNET_KEY
 from ternary.model.file import open_model
+from ternary.model.keys import Keys
 from ternary.system.hub import resolve_checkpoint
 
 
@@ -39,9 +40,9 @@ def convert(
         raise TernaryError(f"cannot convert to {type_name!r}: choose one of {', '.join(TARGETS)}")
     output = Path(output)
     try:
-        check_destination(output, force)
-        path = resolve_checkpoint(source, progress=progress)
-        with contextlib.ExitStack() as stack:
+        with translated_errors(), contextlib.ExitStack() as stack:
+            check_destination(output, force)
+            path = resolve_checkpoint(source, progress=progress)
             if path.is_dir():
                 inputs = list(path.iterdir())
                 model = read_checkpoint(path)
@@ -63,8 +64,6 @@ def convert(
             keys = {"general.file_type": target.file_type, "general.quantization_version": 2}
             value_types = {key: kinds for key, kinds in model.value_types.items() if key not in keys}
             write_gguf(output, model.metadata | keys, tensors, value_types=value_types, overwrite=force)
-    except GGUFError as error:
-        raise TernaryError(str(error)) from None
     except OSError as error:
         raise TernaryError(f"cannot convert {source}: {error}") from None
 
@@ -74,12 +73,12 @@ def _is_input(file: Path, source: Path) -> bool:
     return file.exists() and not (source.is_dir() and file.suffix.lower() == ".gguf")
 
 
-def _counted(weights: Weights, kind: TensorType, bar: tqdm) -> Iterator[np.ndarray]:
+def _counted(weights: SourceTensor, kind: TensorType, bar: tqdm) -> Iterator[np.ndarray]:
     yield from stored_pieces(weights, kind)
     bar.update(math.prod(weights.shape))
 
 
-def _read_gguf(file: GGUFFile) -> Model:
+def _read_gguf(file: GGUFFile) -> SourceModel:
     architecture = str(file.metadata.get("general.architecture"))
     if architecture not in ARCHITECTURES:
         raise TernaryError(f"unsupported architecture {architecture[:60]!r}: only {', '.join(ARCHITECTURES)} convert")
@@ -90,6 +89,14 @@ def _read_gguf(file: GGUFFile) -> Model:
             raise TernaryError(tensor.problem)
         if len(tensor.shape) > 2:
             raise TernaryError(f"tensor {tensor.name} has {len(tensor.shape)} dimensions; only 1 or 2 convert")
-    weights = [Weights(t.name, t.shape, t.floats, t.tiles.rows if t.tiles else 1, t) for t in file.tensors.values()]
+    keys = Keys(file.metadata, architecture)
+    drafts: tuple[str, ...] = ()
+    if count := keys.integer("nextn_predict_layers", len(file.tensors), 0, least=0):
+        blocks = keys.integer("block_count", len(file.tensors))
+        drafts = tuple(f"blk.{number}." for number in range(blocks - count, blocks))
+    weights = [
+        SourceTensor(t.name, t.shape, t.floats, t.tiles.rows if t.tiles else 1, t, t.name.startswith(drafts))
+        for t in file.tensors.values()
+    ]
     is_bitnet = any(tensor.type.levels and not tensor.type.group for tensor in file.tensors.values())
-    return Model(file.metadata | {BITNET_KEY: True} if is_bitnet else file.metadata, weights, file.value_types)
+    return SourceModel(file.metadata | {BITNET_KEY: True} if is_bitnet else file.metadata, weights, file.value_types)

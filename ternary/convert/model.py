@@ -17,18 +17,19 @@ ReadRows = Callable[[int, int], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Weights:
+class SourceTensor:
     name: str  # as in GGUF
     shape: tuple[int, ...]
     read: ReadRows
     rows_together: int = 1  # ranges should start and stop at multiples of this
     stored: Tensor | None = None  # the tensor of a GGUF source, whose bytes may be worth keeping
+    is_draft: bool = False  # part of a draft (MTP) block, which need not be ternary when the model is
 
 
 @dataclass
-class Model:
+class SourceModel:
     metadata: dict[str, Any]
-    weights: list[Weights]
+    weights: list[SourceTensor]
     value_types: dict[str, ValueTypes] = field(default_factory=dict)
 
 

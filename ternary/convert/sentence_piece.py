@@ -83,9 +83,7 @@ def _read_pipeline(tokenizer: Settings) -> tuple[str, bool]:
                 case {"type": "Metaspace", "replacement": "▁"} if not splits:
                     marks_spaces, splits = True, step.get("split", bool, True)
                     if scheme == "never" and step.get("add_prefix_space", bool, True):
-                        scheme = step.get("prepend_scheme", str, "always")
-                        if scheme not in ("always", "first", "never"):
-                            raise step.refuse("prepend_scheme")
+                        scheme = step.choice("prepend_scheme", ["always", "first", "never"], "always")
                 case _:
                     raise tokenizer.refuse(stage)
     if not marks_spaces:

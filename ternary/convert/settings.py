@@ -62,6 +62,12 @@ class Settings:
             raise self.refuse(key, "is not a positive number")
         return float(value)
 
+    def choice(self, key: str, choices: list[T], default: T | None = None) -> T:
+        value = self.get(key, type(choices[0]), default)
+        if value not in choices:
+            raise self.refuse(key, f"is not supported; these are: {', '.join(map(str, choices))}")
+        return value
+
     def section(self, key: str) -> "Settings":
         return Settings(f"{self.name}'s {key}", self.values.get(key, {}))
 

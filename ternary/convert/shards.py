@@ -27,7 +27,7 @@ class StoredTensor:
         """A vector or a scalar is one row."""
         # Opened anew each time: pages of the map that were read would count as resident until it is closed.
         with _open(self.path) as file:
-            return file.get_slice(self.name)[start:stop] if len(self.shape) == 2 else file.get_tensor(self.name)
+            return file.get_slice(self.name)[start:stop] if len(self.shape) >= 2 else file.get_tensor(self.name)
 
     def floats(self, start: int, stop: int) -> np.ndarray:
         if self.dtype not in FLOAT_TYPES:
