@@ -7,11 +7,12 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from ternary.errors import TernaryError
-from ternary.sampling.candidates import Candidates
+from ternary.sampling.candidates import LARGEST_LOGIT, Candidates
 from ternary.sampling.checks import check_integer, check_number
 
 Result = TypeVar("Result")
 LARGEST_ID = 2**31 - 1
+MAX_BIASES = 300_000  # more than any vocabulary
 
 
 class OverWindow(Generic[Result]):
@@ -39,20 +40,30 @@ class LogitBias:
     def __init__(self, bias: Mapping[int, float]) -> None:
         if not isinstance(bias, Mapping):
             raise TernaryError(f"logit_bias must map token ids to numbers, not be a {type(bias).__name__}")
+        if len(bias) > MAX_BIASES:
+            raise TernaryError(f"logit_bias has {len(bias)} entries, more than the limit of {MAX_BIASES}")
         for token, amount in bias.items():
-            check_integer("a token id in logit_bias", token, 0)
-            if token > LARGEST_ID:
-                raise TernaryError(f"logit_bias names token {token}, which no vocabulary has")
-            if not (isinstance(amount, float | np.floating) and amount == -math.inf):
-                check_number(f"logit_bias for token {token}, unless -inf,", amount)
-        self.ids = np.array(sorted(bias), dtype=np.int64)
-        self._amounts = np.array([bias[token] for token in sorted(bias)], dtype=np.float64)
+            # The first test only saves time, on a bias that covers most of a vocabulary.
+            plain = type(token) is int and type(amount) in (int, float) and 0 <= token <= LARGEST_ID
+            if not (plain and (abs(amount) <= LARGEST_LOGIT or amount == -math.inf)):
+                _check_bias(token, amount)
+        ids = np.array(list(bias), dtype=np.int64)
+        order = ids.argsort()
+        self.ids, self._amounts = ids[order], np.array(list(bias.values()), dtype=np.float64)[order]
 
     def touched(self, history: Sequence[int]) -> np.ndarray:
         return self.ids
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         return candidates.adjust(self.ids, lambda logits: logits + self._amounts)
+
+
+def _check_bias(token: int, amount: float) -> None:
+    check_integer("a token id in logit_bias", token, 0)
+    if token > LARGEST_ID:
+        raise TernaryError(f"logit_bias names token {token}, which no vocabulary has")
+    if not (isinstance(amount, float | np.floating) and amount == -math.inf):
+        check_number(f"logit_bias for token {token}, unless -inf,", amount)
 
 
 class Penalties:

@@ -8,9 +8,11 @@ import numpy as np
 from ternary.errors import TernaryError
 from ternary.sampling.adjustments import OverWindow
 from ternary.sampling.candidates import LARGEST_LOGIT, Candidates, Piece
-from ternary.sampling.checks import check_integer, check_number
+from ternary.sampling.checks import brief, check_integer, check_number
 
 DEFAULT_BREAKERS = ("\n", ":", '"', "*")
+MAX_BREAKERS = 256
+MAX_BREAKER_LENGTH = 256
 
 
 class Dry:
@@ -37,6 +39,7 @@ class Dry:
         self.active = multiplier != 0 and last_n != 0
         self._breakers = _encode(breakers)
         self._piece = piece
+        self._holds_breaker: dict[int, bool] = {}
         # Past this length the power would overflow float32, so longer repeats need not be measured.
         self._longest = self.allowed_length + (int(math.log(LARGEST_LOGIT, base)) if base > 1 else 0)
         self._penalties = OverWindow(self._compute, last_n if self.active else 0)
@@ -62,7 +65,9 @@ class Dry:
         return np.array(ids, dtype=np.int64), np.array(amounts)
 
     def _is_breaker(self, token: int) -> bool:
-        return self._piece is not None and any(map(self._piece(token).__contains__, self._breakers))
+        if self._piece is not None and token not in self._holds_breaker:
+            self._holds_breaker[token] = any(map(self._piece(token).__contains__, self._breakers))
+        return self._holds_breaker.get(token, False)
 
     def _tokens_since_breaker(self, window: list[int], most: int) -> int:
         """How many whole tokens follow the last breaker, up to `most`."""
@@ -106,6 +111,10 @@ def _repeats(window: list[int], shortest: int, longest: int) -> Iterator[tuple[i
 
 def _encode(breakers: Sequence[str]) -> list[bytes]:
     listed = isinstance(breakers, Sequence) and not isinstance(breakers, str)
+    if listed and len(breakers) > MAX_BREAKERS:
+        raise TernaryError(f"dry_sequence_breakers has {len(breakers)} entries, more than the limit of {MAX_BREAKERS}")
     if not listed or not all(isinstance(breaker, str) and breaker for breaker in breakers):
-        raise TernaryError(f"dry_sequence_breakers must be a list of non-empty strings, not {breakers!r}")
+        raise TernaryError(f"dry_sequence_breakers must be a list of non-empty strings, not {brief(breakers)}")
+    if max(map(len, breakers), default=0) > MAX_BREAKER_LENGTH:
+        raise TernaryError(f"each of dry_sequence_breakers may have at most {MAX_BREAKER_LENGTH} characters")
     return [breaker.encode(errors="surrogatepass") for breaker in breakers]

@@ -10,6 +10,8 @@ from ternary.sampling.checks import check_integer
 from ternary.sampling.dry import DEFAULT_BREAKERS, Dry
 from ternary.sampling.filters import MinP, Temperature, TopK, TopP, Typical
 
+MAX_STAGES = 256
+
 
 @dataclass(frozen=True)
 class SamplingOptions:
@@ -37,6 +39,8 @@ class SamplingOptions:
         self._described_chain(None)  # each stage checks its own values
         if self.seed is not None:
             check_integer("seed", self.seed, 0)
+        if isinstance(self.stages, Sequence) and len(self.stages) > MAX_STAGES:
+            raise TernaryError(f"stages has {len(self.stages)} entries, more than the limit of {MAX_STAGES}")
         if self.stages is not None and not (isinstance(self.stages, Sequence) and all(map(callable, self.stages))):
             raise TernaryError("stages must be a list of callables that take (candidates, history)")
 
