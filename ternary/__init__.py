@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from ternary.engine.options import GenerationOptions
     from ternary.engine.results import Result, Timings, TokenLogprob
     from ternary.engine.stream import Stream
-    from ternary.errors import TernaryError
+    from ternary.errors import ContextError, TernaryError
     from ternary.evaluation.perplexity import Perplexity
     from ternary.evaluation.scores import Score
     from ternary.llm import LLM
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "ContextError",
     "GenerationOptions",
     "Loop",
     "Perplexity",

@@ -9,7 +9,7 @@ class TernaryError(Exception):
 
 
 class ModelError(TernaryError):
-    """The model computed something unusable, whatever it was asked."""
+    """A sound request failed: the model computed something unusable, or memory ran out."""
 
 
 class ContextError(TernaryError):
@@ -19,6 +19,11 @@ class ContextError(TernaryError):
 class ClosedError(TernaryError):
     def __init__(self, message: str = "the model is closed") -> None:
         super().__init__(message)
+
+
+def out_of_memory(error: MemoryError) -> ModelError:
+    detail = f" ({error})" if str(error) else ""
+    return ModelError(f"there is not enough memory; a smaller context needs less (-c, n_ctx){detail}")
 
 
 @contextlib.contextmanager
@@ -31,4 +36,4 @@ def translated_errors() -> Iterator[None]:
     except GGUFError as error:
         raise TernaryError(str(error)) from None
     except MemoryError as error:
-        raise TernaryError(f"there is not enough memory; a smaller context needs less ({error})") from None
+        raise out_of_memory(error) from None

@@ -1,7 +1,10 @@
 """The public face of the package."""
 
 import contextlib
+import itertools
 import os
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -11,8 +14,10 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from ternary.chat_template.fitting import Messages
+from ternary.engine.forks import forks_wait
 from ternary.engine.generation import Generation
-from ternary.engine.loaded import LoadedModel, Text
+from ternary.engine.loaded import LoadedModel
+from ternary.engine.requests import Text
 from ternary.engine.results import Result
 from ternary.engine.scheduler import MAX_SLOTS
 from ternary.engine.stream import Stream
@@ -21,9 +26,12 @@ from ternary.evaluation import scores, vectors
 from ternary.evaluation.perplexity import Perplexity, measure_perplexity
 from ternary.model.config import MAX_CONTEXT
 from ternary.model.file import open_model
-from ternary.sampling.checks import check_integer
+from ternary.sampling.checks import brief, check_integer
 from ternary.system import cpus
 from ternary.system.hub import resolve_model
+
+MAX_TEXTS = 1_000_000  # in a list of prompts, continuations or texts to embed
+_QUEUED_PROMPTS = 1024  # each takes memory while it waits
 
 
 class LLM:
@@ -47,15 +55,20 @@ class LLM:
         chat_template: str | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-            raise TernaryError(f"the model must be a path or hf:owner/repo[/file], not {model!r}")
+            raise TernaryError(f"the model must be a path or hf:owner/repo[/file], not {brief(model)}")
         n_threads = None if n_threads is None else check_integer("n_threads", n_threads, -1)
         n_ctx = None if n_ctx is None else check_integer("n_ctx", n_ctx, 0, MAX_CONTEXT)
         n_parallel = check_integer("n_parallel", n_parallel, 1, MAX_SLOTS)
         threads, path = cpus.thread_count(n_threads), resolve_model(model)
-        with translated_errors(), contextlib.ExitStack() as on_failure:
-            file = on_failure.enter_context(open_model(path, kernel_config, i2s_layout, ignore_keys))
-            loaded = LoadedModel(file, threads, n_ctx, n_parallel, full_head, chat_template)
-            on_failure.pop_all()
+        callers_error = sys.exception()
+        try:
+            with translated_errors(), contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(open_model(path, kernel_config, i2s_layout, ignore_keys))
+                loaded = LoadedModel(file, threads, n_ctx, n_parallel, full_head, chat_template)
+                on_failure.pop_all()
+        except BaseException as error:
+            _clear_frames(error, callers_error)
+            raise
         self.path = path.absolute()
         self.n_threads, self.n_ctx, self.n_vocab = threads, loaded.context, loaded.config.vocabulary
         self.isa = loaded.isa.name
@@ -92,6 +105,8 @@ class LLM:
     def __repr__(self) -> str:
         return f"LLM({str(self.path)!r}, n_threads={self.n_threads}, n_ctx={self.n_ctx})"
 
+    @translated_errors()
+    @forks_wait()
     def tokenize(self, text: str, add_bos: bool = True, special: bool = False) -> list[int]:
         """BOS is added only if the model uses one. With `special`, the text may spell control tokens."""
         return self.loaded.tokenizer.encode(text, add_bos=add_bos, special=special)
@@ -104,15 +119,20 @@ class LLM:
     def generate(self, prompt: list[str] | list[list[int]], *, special: bool = ..., **options: Any) -> list[Result]: ...
     @overload
     def generate(self, prompt: Text, *, special: bool = ..., **options: Any) -> Result: ...
+    @translated_errors()
     def generate(self, prompt: Any, *, special: bool = True, **options: Any) -> Result | list[Result]:
         """Continue a prompt (text or token ids), or each of a list of prompts. See `GenerationOptions`."""
         several = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], int | np.integer))
         settings = self.loaded.options(options)
-        prompts = [self.loaded.prompt_ids(one, special=special) for one in (prompt if several else [prompt])]
-        with self._running([self.loaded.generation(ids, settings) for ids in prompts]) as streams:
-            results = [stream.wait() for stream in streams]
+        prompts = [self.loaded.prompt_ids(one, special=special) for one in (_listed(prompt) if several else [prompt])]
+        results: list[Result] = []
+        for start in range(0, len(prompts), _QUEUED_PROMPTS):
+            queued = prompts[start : start + _QUEUED_PROMPTS]
+            with self._running([self.loaded.generation(ids, settings) for ids in queued]) as streams:
+                results += [stream.wait() for stream in streams]
         return results if several else results[0]
 
+    @translated_errors()
     def stream(self, prompt: Text, *, special: bool = True, **options: Any) -> Stream:
         """As `generate`, but gives the text piece by piece."""
         ids = self.loaded.prompt_ids(prompt, special=special)
@@ -124,6 +144,7 @@ class LLM:
     ) -> Result: ...
     @overload
     def chat(self, messages: Messages, *, stream: Literal[True], truncate: bool = ..., **options: Any) -> Stream: ...
+    @translated_errors()
     def chat(
         self, messages: Messages, *, stream: bool = False, truncate: bool = False, **options: Any
     ) -> Result | Stream:
@@ -137,7 +158,7 @@ class LLM:
     @translated_errors()
     def logits(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """float32 (len(ids), vocabulary): row i predicts the token after ids[i]."""
-        return scores.all_logits(self.loaded.engine(), self.loaded.ids(ids))
+        return scores.all_logits(self.loaded.engine(), self.loaded.prompt_ids(ids))
 
     @translated_errors()
     def score(self, context: Text, continuations: Sequence[Text]) -> list[scores.Score]:
@@ -145,8 +166,8 @@ class LLM:
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise TernaryError("continuations must be a list, even of one")
         model = self.loaded
-        tails = [model.ids(each, continues=True) for each in continuations]
-        return scores.score(model.engine(), model.ids(context), tails)
+        tails = [model.prompt_ids(each, continues=True) for each in _listed(continuations)]
+        return scores.score(model.engine(), model.prompt_ids(context), tails)
 
     @translated_errors()
     def perplexity(
@@ -174,7 +195,7 @@ class LLM:
         """float32 (len(texts), width) from the final hidden states; one string gives one vector."""
         ids = [
             self.loaded.embedding_ids(text)
-            for text in (texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts])
+            for text in (_listed(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts])
         ]
         found = vectors.embed(self.loaded.engine(), ids, pooling, normalize)
         return found[0] if isinstance(texts, str) else found
@@ -201,3 +222,17 @@ class LLM:
             streams = [stack.enter_context(Stream(generation, self._start)) for generation in generations]
             self._start(*generations)
             yield streams
+
+
+def _listed(texts: Iterable[Text]) -> list[Text]:
+    listed = list(itertools.islice(texts, MAX_TEXTS + 1))
+    if len(listed) > MAX_TEXTS:
+        raise TernaryError(f"the list has more than the limit of {MAX_TEXTS:,} texts: pass it in parts")
+    return listed
+
+
+def _clear_frames(error: BaseException | None, until: BaseException | None) -> None:
+    """The variables in a traceback would keep the file mapped, and Windows would not let it be replaced."""
+    while error is not None and error is not until:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -9,12 +9,14 @@ import sys
 import textwrap
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 
+import numpy as np
 import psutil
 import pytest
 from conftest import DEMO, ROOT, TINY_BITNET
+from model_files import rewritten, tensor
 
 from ternary import LLM, TernaryError
 
@@ -55,6 +57,103 @@ def test_closing_ends_a_running_stream():
     llm.close()
     with pytest.raises(TernaryError, match="closed"):
         stream.wait()
+
+
+def in_time(function):
+    """The outcome of a call on a thread of its own, which a hang cannot keep the tests waiting for."""
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return lambda: outcome.result(60)
+
+
+def test_closing_a_stream_wakes_its_reader_on_another_thread(demo):
+    go_on = threading.Event()
+    stream = demo.stream("Water", stages=[lambda candidates, history: go_on.wait(60) and candidates])
+    read = in_time(lambda: list(stream))
+    time.sleep(0.05)
+    stream.close()
+    go_on.set()
+    assert read() == []
+
+
+@pytest.mark.parametrize("where", ["step", "add"])
+@pytest.mark.parametrize(("error", "seen"), [(OSError, OSError), (SystemExit, SystemExit), (MemoryError, TernaryError)])
+def test_a_failure_on_the_engines_thread_reaches_the_caller(monkeypatch, where, error, seen):
+    def broken(*arguments):
+        raise error
+
+    with LLM(DEMO) as llm:
+        expected, engine = write(llm), llm.loaded.engine()
+        with monkeypatch.context() as patch, pytest.raises(seen) as caught:
+            patch.setattr(engine._scheduler, where, broken)
+            in_time(llm.stream("Water").wait)()
+        assert not isinstance(caught.value, TimeoutError)
+        assert engine.healthy and write(llm) == expected
+    assert not engine.healthy
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_engine_whose_thread_has_died_says_so(monkeypatch):
+    with LLM(DEMO) as llm:
+        engine = llm.loaded.engine()
+        stream = llm.stream([7] * 1000, **ENDLESS)
+        monkeypatch.setattr(engine, "_take_turn", lambda: 1 / 0)
+        with pytest.raises(TernaryError, match="closed"):
+            in_time(stream.wait)()
+        assert not engine.healthy
+        with pytest.raises(TernaryError, match="closed"):
+            in_time(lambda: llm.logits([1]))()
+
+
+@pytest.mark.parametrize("failure", ["weights", "engine"])
+def test_a_failed_load_leaves_the_file_closed_and_unmapped(tmp_path, monkeypatch, failure):
+    def no_memory(*arguments):
+        raise MemoryError
+
+    changed = [tensor("blk.7.ffn_down.weight", np.zeros((3, 3)))] * (failure == "weights")
+    path = rewritten(DEMO, tmp_path / "failing.gguf", tensors=changed)
+    monkeypatch.setattr("ternary.model.head.Head.compile", no_memory)
+    with pytest.raises(TernaryError) as kept:
+        LLM(path)
+    process = psutil.Process()
+    in_use = [*process.open_files(), *(process.memory_maps() if hasattr(process, "memory_maps") else [])]
+    assert kept.value and not [entry.path for entry in in_use if path.name in entry.path]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_during_the_first_chat_or_schema_call():
+    pytest.importorskip("llguidance")
+    code = """
+        import os, signal, sys, threading, time
+        from ternary import LLM
+        llm, importing = LLM(DEMO), threading.Event()
+
+        class SlowImports:
+            def find_spec(self, name, *_):
+                if name in ("jinja2.environment", "llguidance._lib"):
+                    importing.set()
+                    time.sleep(0.2)
+
+        sys.meta_path.insert(0, SlowImports())
+        chat = lambda: llm.chat([{"role": "user", "content": "Hi"}], max_tokens=1)
+        for call in (chat, lambda: llm.generate("x", json_schema={"const": 1})):
+            importing.clear()
+            threading.Thread(target=call).start()
+            assert importing.wait(60)
+            if not os.fork():
+                signal.alarm(30)
+                print(len(call().tokens), flush=True)
+                os._exit(0)
+            os.wait()
+        """
+    assert run_host(code).stdout.split() == ["1", "1"]
 
 
 def test_it_is_silent_and_leaves_the_hosts_settings_alone(tmp_path):

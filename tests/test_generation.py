@@ -48,7 +48,7 @@ def test_endings(demo):
         assert (full.finish_reason, len(full.prompt_tokens + full.tokens)) == ("context", 32)
         assert small.generate([5] * 32).finish_reason == "context"
         for prompt in ([5] * 33, "word " * 10**6):
-            with pytest.raises(TernaryError, match="context of 32|32 tokens that fit in the context"):
+            with pytest.raises(TernaryError, match="context of 32"):
                 small.generate(prompt)
 
 
@@ -89,6 +89,45 @@ def test_text_comes_in_whole_characters_without_the_stop_string(text, stop, size
         if not text_filter.stopped:
             shown += text_filter.push(data[start : start + size])
     assert shown + text_filter.flush() == text.split(stop)[0]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|begin_of_text|>", "one"),
+        ("e<|begin_of_text|> t", "on"),
+        ("e t", "on"),
+        (["begin", "<", "<|begin_of_text|>x"], "one two"),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(demo, stop, text):
+    tokens = demo.tokenize("one<|begin_of_text|> two", add_bos=False, special=True)
+    stages = [lambda candidates, history: candidates.keep(candidates.ids == tokens[len(history) - 1])]
+    stream = demo.stream([5], stop=stop, stages=stages, max_tokens=len(tokens))
+    assert "".join(stream) == stream.result.text == text
+    assert stream.result.finish_reason == ("length" if text == "one two" else "stop")
+
+
+SPELLED = st.lists(st.sampled_from(["a", "b", "<c>"]), min_size=1, max_size=12)
+
+
+@given(SPELLED, SPELLED)
+def test_text_ends_where_a_stop_with_control_tokens_starts(tokens, stop):
+    stop, whole = "".join([*stop[:1], "<c>", *stop[1:2]]), "".join(tokens)
+    text_filter, shown = TextFilter([stop]), ""
+    for token in tokens:
+        if not text_filter.stopped:
+            shown += text_filter.push(b"", token) if token == "<c>" else text_filter.push(token.encode())
+    assert (shown + text_filter.flush(), text_filter.stopped) == (
+        whole.split(stop)[0].replace("<c>", ""),
+        stop in whole,
+    )
+
+
+def test_a_list_of_prompts_longer_than_the_queue(demo, monkeypatch):
+    expected = [result.tokens for result in demo.generate(PROMPTS, max_tokens=3, **GREEDY)]
+    monkeypatch.setattr("ternary.llm._QUEUED_PROMPTS", 3)
+    assert [result.tokens for result in demo.generate(PROMPTS, max_tokens=3, **GREEDY)] == expected
 
 
 def test_log_probabilities_are_the_models_own(demo):

@@ -1,6 +1,8 @@
 """One sequence being generated: what it feeds the model next, and what it does with each set of logits."""
 
+import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
@@ -8,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ternary.engine.drafts import Drafter
+from ternary.engine.forks import forks_wait
 from ternary.engine.options import GenerationOptions
 from ternary.engine.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
 from ternary.engine.text import TextFilter
-from ternary.errors import ContextError, TernaryError
+from ternary.errors import ContextError, TernaryError, out_of_memory
 from ternary.loops import Escape, Loop, LoopDetector
 from ternary.model.head import Head
 from ternary.sampling import Candidates, LogitBias, Sampler, Stage
@@ -19,7 +22,7 @@ from ternary.sampling.probabilities import log_softmax
 from ternary.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from ternary.engine.grammar import JsonConstraint
+    from ternary.engine.schemas import JsonConstraint
 
 
 class Generation:
@@ -82,7 +85,7 @@ class Generation:
     def fail(self, error: BaseException) -> None:
         if not self.done:
             self.done = True
-            self.listener(error)
+            self._tell_failure(error)
 
     def guesses(self, most: int) -> list[int]:
         return self._drafter.guess(self.history, min(most, self._end - len(self.history) - 1)) if self._drafter else []
@@ -111,7 +114,7 @@ class Generation:
             self._constraint.push(token)
         if self._drafter:
             self._drafter.observe(self.history)
-        self._report(self._filter.push(self._piece(token)))
+        self._report(self._filter.push(self._piece(token), self._control_spelling(token)))
         if self._detector:
             self._detector.push(token)
         if self._filter.stopped:
@@ -137,6 +140,11 @@ class Generation:
         # Some heads have padding rows past the tokenizer's last token.
         return self._tokenizer.piece(token) if self._tokenizer and token < len(self._tokenizer) else b""
 
+    def _control_spelling(self, token: int) -> str:
+        if self._tokenizer and token in self._tokenizer.control_ids:
+            return self._tokenizer.spelling(token).decode(errors="replace")
+        return ""
+
     def _report(self, text: str, last: bool = False) -> None:
         self._text.append(text)
         if self.reports_progress and (text or (last and len(self._logprobs) > self._reported_logprobs)):
@@ -151,20 +159,35 @@ class Generation:
             processed / (self._first_pick - self._started) if self._picks else 0.0,
             (self._picks - 1) / (self._last_pick - self._first_pick) if self._picks > 1 else 0.0,
         )
-        self.done = True
-        self.listener(
-            Result(
-                text="".join(self._text),
-                tokens=self.history[len(self.prompt) :],
-                prompt_tokens=self.prompt,
-                finish_reason=reason,
-                timings=timings,
-                loop=self._loop,
-                logprobs=None if self._options.logprobs is None else self._logprobs,
-                cached_tokens=self.cached_tokens,
-                dropped_messages=self.dropped_messages,
-            )
+        result = Result(
+            text="".join(self._text),
+            tokens=self.history[len(self.prompt) :],
+            prompt_tokens=self.prompt,
+            finish_reason=reason,
+            timings=timings,
+            loop=self._loop,
+            logprobs=None if self._options.logprobs is None else self._logprobs,
+            cached_tokens=self.cached_tokens,
+            dropped_messages=self.dropped_messages,
         )
+        if self._constraint and reason == "eos":  # a large reply takes a while to check, and others are waiting
+            threading.Thread(target=self._validate, args=(result,), name="ternary-schema", daemon=True).start()
+        else:
+            self.listener(result)
+        self.done = True  # last, so that a failure before it is still reported
+
+    def _validate(self, result: Result) -> None:
+        assert self._constraint
+        try:
+            with forks_wait():
+                self._constraint.validate(result.text)
+            self.listener(result)
+        except BaseException as error:
+            self._tell_failure(error)
+
+    def _tell_failure(self, error: BaseException) -> None:
+        with contextlib.suppress(Exception):  # a broken listener must not keep the others from being told
+            self.listener(out_of_memory(error) if isinstance(error, MemoryError) else error)
 
 
 def _token_logprob(token: int, logprobs: np.ndarray, alternatives: int) -> TokenLogprob:

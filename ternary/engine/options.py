@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from ternary.errors import TernaryError
 from ternary.sampling import SamplingOptions
-from ternary.sampling.checks import check_integer
+from ternary.sampling.checks import brief, check_integer
 
 OnLoop = Literal["stop", "escape", "warn", "off"]
 MAX_STOPS = 256
@@ -21,7 +21,7 @@ class GenerationOptions(SamplingOptions):
     max_tokens: int | None = None  # None or -1: until the end of the text or of the context
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
-    on_loop: OnLoop | None = None  # "stop", or with a JSON schema "escape"
+    on_loop: OnLoop | None = None  # "stop", or with a JSON schema "warn"
     logprobs: int | None = None  # how many alternatives to give beside each token's own log-probability
     json_schema: Mapping[str, Any] | str | None = None
     draft: bool = True
@@ -30,7 +30,7 @@ class GenerationOptions(SamplingOptions):
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "GenerationOptions":
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := next((name for name in keywords if name not in names), None):
-            raise TernaryError(f"{unknown!r} is not a generation option; those are {', '.join(names)}")
+            raise TernaryError(f"{brief(unknown)} is not a generation option; those are {', '.join(names)}")
         return cls(**keywords)
 
     @property
@@ -43,10 +43,10 @@ class GenerationOptions(SamplingOptions):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, lowest, highest))
         if self.on_loop is None:
-            # A schema may demand repetition, and JSON that was cut short is no use.
-            object.__setattr__(self, "on_loop", "stop" if self.json_schema is None else "escape")
+            # A schema may demand repetition, so by default nothing is cut or steered.
+            object.__setattr__(self, "on_loop", "stop" if self.json_schema is None else "warn")
         if self.on_loop not in get_args(OnLoop):
-            raise TernaryError(f"on_loop must be one of {', '.join(get_args(OnLoop))}, not {self.on_loop!r}")
+            raise TernaryError(f"on_loop must be one of {', '.join(get_args(OnLoop))}, not {brief(self.on_loop)}")
         stops = self.stops
         if not isinstance(stops, Sequence) or len(stops) > MAX_STOPS:
             raise TernaryError(f"stop must be a string or a list of at most {MAX_STOPS} strings")

@@ -24,7 +24,7 @@ class Stream(Iterator[str]):
         self.dropped_messages = generation.dropped_messages
         self._generation = generation
         self._start: Callable[[Generation], None] | None = start  # it also keeps the model alive
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._process = os.getpid()
         events = self._events  # not `self`, which the engine would then keep from being dropped
         generation.listener, generation.reader_is_behind = events.put, lambda: events.qsize() >= _MOST_UNREAD
@@ -59,6 +59,7 @@ class Stream(Iterator[str]):
     def close(self) -> None:
         self._start = None
         self._generation.cancel()
+        self._events.put(None)  # wakes a reader on another thread
 
     __del__ = close
 
@@ -68,7 +69,7 @@ class Stream(Iterator[str]):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _next_event(self) -> Event:
+    def _next_event(self) -> Event | None:
         if self._process != os.getpid():
             raise TernaryError("a stream cannot be continued after a fork")
         return receive(self._events)

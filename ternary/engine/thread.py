@@ -11,7 +11,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ternary.engine.generation import Generation
 from ternary.engine.scheduler import Scheduler
@@ -26,6 +26,11 @@ from ternary.model.weights import Weights
 T = TypeVar("T")
 _POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class _Task(NamedTuple):
+    run: Callable[[], None]
+    fail: Callable[[BaseException], None]  # tells the caller, if `run` raises or is never called
 
 
 def receive(source: queue.SimpleQueue[T]) -> T:
@@ -44,20 +49,20 @@ def _close_engines() -> None:
 class Engine:
     def __init__(self, config: Config, weights: Weights, isa: Isa, threads: int, context: int, slots: int) -> None:
         self._process = os.getpid()
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._closed = False
+        self._accepting = threading.RLock()  # reentrant, as a signal handler may close the model
         self.pool = Pool(isa, threads)
         try:
             self.model, self.head = Model(config, weights, self.pool, context), Head(weights, self.pool)
             self.model.program.load(1)
             self.head.compile()
+            self._scheduler = Scheduler(self.model, self.head, slots)
+            self._start_thread()
         except BaseException:
+            self.stop()
             self.pool.close()
             raise
-        self._scheduler = Scheduler(self.model, self.head, slots)
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._closed = False
-        self._accepting = threading.RLock()  # reentrant, as a signal handler may close the model
-        self._thread = threading.Thread(target=self._work, name="ternary-engine", daemon=True)
-        self._thread.start()
         _engines.add(self)
 
     @property
@@ -68,21 +73,18 @@ class Engine:
     def call(self, function: Callable[[], T]) -> T:
         # Not a Future: an interrupt can leave its lock held, but a SimpleQueue has no such moment.
         outcome: queue.SimpleQueue[list[T] | BaseException] = queue.SimpleQueue()
-
-        def task() -> None:
-            try:
-                outcome.put([function()])
-            except BaseException as error:
-                outcome.put(error)
-
-        self._submit(task)
+        self._submit(_Task(lambda: outcome.put([function()]), outcome.put))
         result = receive(outcome)
         if isinstance(result, BaseException):
             raise result
         return result[0]
 
     def start(self, *generations: Generation) -> None:
-        self._submit(lambda: self._scheduler.add(generations))
+        def fail(error: BaseException) -> None:
+            for generation in generations:
+                generation.fail(error)
+
+        self._submit(_Task(lambda: self._scheduler.add(generations), fail))
 
     def stop(self) -> None:
         """Ask the threads to end. It never waits, since the garbage collector may call it on any thread."""
@@ -97,7 +99,14 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _submit(self, task: Callable[[], None]) -> None:
+    def _start_thread(self) -> None:
+        self._thread = threading.Thread(target=self._work, name="ternary-engine", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise TernaryError(f"the system is out of threads or of memory ({error})") from None
+
+    def _submit(self, task: _Task) -> None:
         if threading.current_thread() is self._thread:
             raise TernaryError("a sampling stage cannot call the model that is running it")
         with self._accepting:
@@ -106,14 +115,32 @@ class Engine:
             self._tasks.put(task)
 
     def _work(self) -> None:
-        """Tasks that are waiting take turns with steps of generation."""
-        while True:
-            for _ in range(self._tasks.qsize() if self._scheduler.busy else 1):
-                if (task := self._tasks.get()) is None:
-                    self._scheduler.abort(ClosedError("the model was closed during generation"))
-                    self.pool.close()
-                    return
-                task()
-                del task  # it may hold the last reference to a model that is no longer used
-            if self._scheduler.busy:
+        """However this thread ends, every caller is told."""
+        try:
+            while self._take_turn():
+                pass
+        finally:
+            with self._accepting:
+                self._closed = True
+            while not self._tasks.empty():
+                if task := self._tasks.get():
+                    task.fail(ClosedError())
+            self._scheduler.abort(ClosedError("the model was closed during generation"))
+            self.pool.close()
+
+    def _take_turn(self) -> bool:
+        """The tasks that are waiting, then a step of generation. False once the engine is to stop."""
+        for _ in range(self._tasks.qsize() if self._scheduler.busy else 1):
+            if (task := self._tasks.get()) is None:
+                return False
+            try:
+                task.run()
+            except BaseException as error:
+                task.fail(error)
+            del task  # it may hold the last reference to a model that is no longer used
+        if self._scheduler.busy:
+            try:
                 self._scheduler.step()
+            except BaseException as error:
+                self._scheduler.abort(error)
+        return True

@@ -1,0 +1,124 @@
+"""From what a caller asks to what the engine runs: token ids, options and generations, checked and within limits."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggufio import GGUFFile
+from ternary.chat_template import ChatTemplate
+from ternary.chat_template.fitting import Messages, fit_conversation, whole_conversation
+from ternary.engine.forks import forks_wait
+from ternary.engine.generation import Generation
+from ternary.engine.options import GenerationOptions
+from ternary.errors import ContextError, TernaryError
+from ternary.sampling.checks import brief
+from ternary.sampling.file_defaults import file_defaults
+from ternary.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ternary.engine.schemas import JsonGrammars
+
+Text = str | Sequence[int] | np.ndarray
+
+
+class RequestReader:
+    """The part of a loaded model that needs no weights. It runs on callers' threads."""
+
+    def __init__(
+        self, file: GGUFFile, tokenizer: Tokenizer | None, vocabulary: int, context: int, chat_template: str | None
+    ) -> None:
+        self.file, self.context, self.load_seconds = file, context, 0.0
+        self._tokenizer, self._vocabulary, self._template_source = tokenizer, vocabulary, chat_template
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise TernaryError(f"{self.file.path.name} has no tokenizer, so it takes only token ids")
+        return self._tokenizer
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        with forks_wait():
+            return self._chat_template
+
+    def ids(self, text: Text) -> list[int]:
+        """Text of any length as tokens, or given tokens once they are checked."""
+        with forks_wait():
+            return self.tokenizer.encode(text) if isinstance(text, str) else self._checked(text)
+
+    def prompt_ids(self, text: Text, *, special: bool = False, continues: bool = False) -> list[int]:
+        """As `ids`, but what is longer than the context is refused before all of it has been read."""
+        if not isinstance(text, str):
+            return self._checked(text, self.context)
+        with self._tokenizing():
+            if continues:
+                return self.tokenizer.encode_continuation(text, limit=self.context)
+            return self.tokenizer.encode(text, special=special, limit=self.context)
+
+    def embedding_ids(self, text: Text) -> list[int]:
+        """A text gets EOS if the file asks for it. Given ids stay as they are."""
+        if not isinstance(text, str):
+            return self._checked(text, self.context)
+        with self._tokenizing():
+            return self.tokenizer.encode(text, add_eos=True, limit=self.context)
+
+    def file_options(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """The file's sampling defaults that the caller's options leave in force."""
+        return file_defaults(self.file.metadata, keywords)
+
+    @forks_wait()
+    def options(self, keywords: Mapping[str, Any]) -> GenerationOptions:
+        """The caller's options, over the file's sampling defaults."""
+        return GenerationOptions.from_keywords({**self.file_options(keywords), **keywords})
+
+    @forks_wait()
+    def generation(self, prompt: list[int], options: GenerationOptions) -> Generation:
+        constraint = None if options.json_schema is None else self._grammars.constraint(options.json_schema)
+        return Generation(
+            prompt, options, self._tokenizer, constraint, self._vocabulary, self.context, self.load_seconds
+        )
+
+    @forks_wait()
+    def chat_generation(self, messages: Messages, options: GenerationOptions, truncate: bool = False) -> Generation:
+        """Without `truncate`, a conversation that leaves no room for a reply raises ContextError."""
+        template = self.chat_template
+        if truncate:
+            ids, dropped = fit_conversation(template, self.tokenizer, messages, self.context, options.max_tokens)
+        else:
+            ids, dropped = whole_conversation(template, messages, self.context), 0
+        generation = self.generation(ids, options)
+        generation.dropped_messages = dropped
+        return generation
+
+    def _checked(self, text: Sequence[int] | np.ndarray, limit: int | None = None) -> list[int]:
+        listed = text.ndim == 1 if isinstance(text, np.ndarray) else isinstance(text, Sequence)
+        if not listed or isinstance(text, bytes | bytearray):
+            raise TernaryError(f"expected a string or a list of token ids, not {type(text).__name__}")
+        if limit is not None and len(text) > limit:
+            raise ContextError(f"{len(text)} tokens are more than the context of {limit} (-c, n_ctx)")
+        ids = text.tolist() if isinstance(text, np.ndarray) else text
+        for token in ids:
+            if not isinstance(token, int | np.integer) or not 0 <= token < self._vocabulary:
+                raise TernaryError(f"token ids run from 0 to {self._vocabulary - 1}, and {brief(token)} is not one")
+        return list(map(int, ids))
+
+    @contextlib.contextmanager
+    def _tokenizing(self) -> Iterator[None]:
+        try:
+            with forks_wait():
+                yield
+        except ContextError:
+            raise ContextError(f"the text is longer than the context of {self.context} tokens (-c, n_ctx)") from None
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.file.metadata, self.tokenizer, self._template_source)
+
+    @cached_property
+    def _grammars(self) -> "JsonGrammars":
+        from ternary.engine.schemas import JsonGrammars
+
+        return JsonGrammars(self.tokenizer, self._vocabulary)

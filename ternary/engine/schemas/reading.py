@@ -1,0 +1,192 @@
+"""A caller's schema, parsed and measured. llguidance recurses on the native stack, so it sees only what passes."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import referencing
+import referencing.exceptions
+from referencing.jsonschema import DRAFT201909, specification_with
+
+MAX_CHARACTERS = 1 << 20
+MAX_NESTING = 100  # of the JSON text
+MAX_DEPTH = 256  # of subschemas, through references
+MAX_SUBSCHEMAS = 10_000
+MAX_DEFINITIONS = 1000  # that are referred to
+MAX_PROPERTIES = 5000
+MAX_PATTERN_CHARACTERS = 4096
+MAX_ALL_PATTERN_CHARACTERS = 65_536
+MAX_PATTERN_PROPERTIES = 128
+MAX_JOINT_PATTERNS = 16  # joining them takes exponential time
+_LARGEST_EXACT = 2**53
+_HOLD_SCHEMAS = (
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"),
+    *("additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+_NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
+_DRAFT = DRAFT201909  # for finding references where a schema names no draft: it knows both forms of `items`
+
+Node = dict[str, Any]
+
+
+def schema_text(schema: Mapping[str, Any] | str) -> str:
+    if isinstance(schema, str):
+        _check(len(schema), MAX_CHARACTERS, "characters")
+        return schema
+    if not isinstance(schema, Mapping):
+        raise TypeError("it is not a JSON object")
+    chunks, size = [], 0
+    for chunk in json.JSONEncoder(ensure_ascii=False).iterencode(dict(schema)):  # shared parts can make it vast
+        chunks.append(chunk)
+        _check(size := size + len(chunk), MAX_CHARACTERS, "characters")
+    return "".join(chunks)
+
+
+class Schema:
+    """Raises ValueError, TypeError or AttributeError for a schema that cannot be used."""
+
+    def __init__(self, text: str) -> None:
+        self.root = json.loads(text)
+        if not isinstance(self.root, dict):
+            raise TypeError("it is not a JSON object")
+        _check_nesting(self.root)
+        self.root.pop("x-guidance", None)  # it could turn checks off
+        self._nodes: dict[int, Node] = {}  # by id: every subschema that is in use
+        self._targets: dict[int, Node | bool] = {}
+        self._find_nodes()
+        self._check_sizes()
+        _check(self._depth(), MAX_DEPTH, "levels of subschemas and references")
+        _check(self._joint_patterns(self.root, {}), MAX_JOINT_PATTERNS, "patterns joined by allOf and $ref")
+        for node in self._nodes.values():
+            _make_exact(node)
+        self.text = json.dumps(self.root, allow_nan=False)
+        for node in self._nodes.values():
+            node.pop("$schema", None)  # jsonschema would change to that draft's validator, which lacks our keywords
+
+    def target(self, node: Node) -> Node | bool:
+        """What a node's `$ref` refers to. True, which allows everything, if it has none."""
+        return self._targets.get(id(node), True)
+
+    def _find_nodes(self) -> None:
+        draft = specification_with(self.root.get("$schema", ""), default=_DRAFT)
+        read = partial(referencing.Resource.from_contents, default_specification=draft)
+        pending = [(self.root, referencing.Registry().resolver_with_root(read(self.root)))]  # it can fetch nothing
+        while pending:
+            node, resolver = pending.pop()
+            if id(node) in self._nodes:
+                continue
+            self._nodes[id(node)] = node
+            _check(len(self._nodes), MAX_SUBSCHEMAS, "subschemas")
+            pending += [(child, resolver.in_subresource(read(child))) for child in _children(node)]
+            if "$ref" in node:
+                try:
+                    found = resolver.lookup(node["$ref"])
+                except (referencing.exceptions.Unresolvable, AttributeError):
+                    raise ValueError(f"its $ref {node['$ref']!r:.100} leads to nothing inside the schema") from None
+                self._targets[id(node)] = found.contents
+                if isinstance(found.contents, dict):
+                    pending.append((found.contents, found.resolver))
+
+    def _check_sizes(self) -> None:
+        properties, patterns = 0, []
+        for node in self._nodes.values():
+            properties += len({*node.get("properties", ()), *_listed(node.get("required", []))})
+            properties += sum(map(_count_keys, [node.get("const"), node.get("enum")]))
+            _check(len(node.get("patternProperties", ())), MAX_PATTERN_PROPERTIES, "patternProperties in one object")
+            patterns += [node.get("pattern", ""), *node.get("patternProperties", ())]
+        _check(properties, MAX_PROPERTIES, "properties")
+        _check(max(map(len, patterns)), MAX_PATTERN_CHARACTERS, "characters in one pattern")
+        _check(sum(map(len, set(patterns))), MAX_ALL_PATTERN_CHARACTERS, "characters in all its patterns")
+
+    def _depth(self) -> int:
+        """A bound on the longest way down. Definitions in a cycle may be met in any order, so all count."""
+        targets = {id(node): node for node in (self.root, *self._targets.values()) if isinstance(node, dict)}
+        _check(len(targets) - 1, MAX_DEFINITIONS, "definitions in use")
+        numbers = {key: number for number, key in enumerate(targets)}
+        heights, reach = [], []  # for each definition: its own levels, and a bit for each one that it leads to
+        for number, definition in enumerate(targets.values()):
+            level, height, bits = [definition], 0, 1 << number
+            while level:
+                for node in level:
+                    bits |= 1 << numbers.get(id(self.target(node)), number)
+                level, height = [child for node in level for child in _children(node)], height + 1
+            heights.append(height)
+            reach.append(bits)
+        for via in range(len(reach)):  # Warshall's transitive closure
+            reach = [bits | reach[via] if bits >> via & 1 else bits for bits in reach]
+        depths: dict[int, int] = {}  # those in a cycle have the same reach
+        for bits in sorted(set(reach), key=int.bit_count):
+            own = sum(height for height, other in zip(heights, reach, strict=True) if other == bits)
+            depths[bits] = own + max((depth for other, depth in depths.items() if other & bits == other), default=0)
+        return depths[reach[0]]
+
+    def _joint_patterns(self, node: Any, known: dict[int, int]) -> int:
+        """A bound on the patterns that one string has to match at once."""
+        if not isinstance(node, dict):
+            return 0
+        if id(node) not in known:
+            known[id(node)] = 0  # on the way round a cycle
+            count = int("pattern" in node) + self._joint_patterns(self.target(node), known)
+            for keyword, children in _children_by_keyword(node):
+                counts = [self._joint_patterns(child, known) for child in children]
+                count += sum(counts) if keyword == "allOf" else max(counts, default=0)
+            known[id(node)] = count
+        return known[id(node)]
+
+
+def _check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has more than the limit of {limit:,} {what}")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _children_by_keyword(node: Node) -> Iterator[tuple[str, list[Any]]]:
+    for keyword, value in node.items():
+        if keyword in _HOLD_SCHEMAS:
+            yield keyword, _listed(value)
+        elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+            yield keyword, list(value.values())
+
+
+def _children(node: Node) -> list[Node]:
+    return [child for _, children in _children_by_keyword(node) for child in children if isinstance(child, dict)]
+
+
+def _levels(value: Any) -> Iterator[list[Any]]:
+    """The lists and objects of a JSON value, level by level."""
+    level = [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        yield level
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+
+
+def _check_nesting(value: Any) -> None:
+    _check(sum(1 for _ in _levels(value)), MAX_NESTING, "levels of nesting")
+
+
+def _count_keys(value: Any) -> int:
+    return sum(len(item) for level in _levels(value) for item in level if isinstance(item, dict))
+
+
+def _make_exact(node: Node) -> None:
+    """llguidance holds numbers as floats. Bounds that a float would round are narrowed, and such constants refused."""
+    for keyword, value in node.items():
+        if (
+            keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+            and type(value) is int
+            and abs(value) > _LARGEST_EXACT
+        ):
+            if (value > 0) == keyword.lower().endswith("minimum"):
+                raise ValueError(f"its {keyword} {value} is beyond 2**53, where integers would be rounded")
+            node[keyword] = _LARGEST_EXACT if value > 0 else -_LARGEST_EXACT
+        elif keyword in ("const", "enum"):
+            json.loads(json.dumps(value), parse_int=_refuse_if_inexact)
+
+
+def _refuse_if_inexact(digits: str) -> None:
+    if abs(int(digits)) > _LARGEST_EXACT:
+        raise ValueError(f"its constant {digits} is beyond 2**53, where integers would be rounded; use a string")
