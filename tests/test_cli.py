@@ -1,5 +1,8 @@
 """The command line, as a user runs it."""
 
+import contextlib
+import errno
+import io
 import json
 import os
 import signal
@@ -9,7 +12,9 @@ import sys
 import numpy as np
 import pytest
 from conftest import DEMO, ROOT, TINY_BITNET
-from model_files import random_model
+from model_files import random_model, rewritten
+
+from ternary import cli
 
 COMMAND = [sys.executable, "-m", "ternary"]
 PROMPT = "Once upon a time, there was a girl who"
@@ -27,6 +32,17 @@ def as_json(*arguments, **settings):
     result = ternary(*arguments, "--json", **settings)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+@pytest.fixture
+def in_process(monkeypatch, capsys):
+    """Runs a command here, which is quicker and lets a test stand in for the system."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ternary", *map(str, arguments)])
+        return cli._exit_code(), *capsys.readouterr()
+
+    return run
 
 
 def test_run_as_bitnet_cpp_users_type_it(demo):
@@ -107,6 +123,85 @@ def test_ctrl_c_and_a_closed_pipe_end_cleanly(how, code):
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
         assert process.wait(60) == code
         assert b"Traceback" not in process.stderr.read()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("state", ["closed pipe", "full pipe", "full disk"])
+def test_a_long_prompt_needs_no_stderr(demo, state):
+    reader, writer = os.pipe()
+    with open(reader, "rb") as reading, open(writer, "wb") as pipe, open("/dev/full", "wb") as disk:
+        os.set_blocking(writer, False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(writer, bytes(4096))
+        os.set_blocking(writer, True)
+        if state == "closed pipe":
+            reading.close()
+        command = [*COMMAND, "run", "-m", DEMO, "-p", PROMPT * 40, "-n", "3", "--temp", "0", "--json"]
+        stderr = disk if state == "full disk" else pipe
+        done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=stderr, timeout=120)
+    assert done.returncode == 0
+    assert json.loads(done.stdout)["text"] == demo.generate(PROMPT * 40, max_tokens=3, temperature=0).text
+
+
+@pytest.mark.parametrize("arguments", [["run", "-m", DEMO, "-n", 2], ["run", "--help"]])
+def test_a_closed_pipe_as_windows_reports_it(in_process, monkeypatch, arguments):
+    class Closed(io.TextIOWrapper):
+        def flush(self):
+            if sys.stdout is self:
+                raise OSError(errno.EINVAL, "Invalid argument")
+
+    reader, writer = os.pipe()
+    with open(reader, "rb"), Closed(open(writer, "wb")) as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout)
+        code, _, errors = in_process(*arguments)
+    assert (code, errors) == (0, "")
+
+
+def test_escape_codes_reach_a_pipe_but_not_a_terminal(demo, in_process, monkeypatch):
+    (escape,) = demo.tokenize("\x1b", add_bos=False)
+    arguments = ["run", "-m", DEMO, "-p", "a\x9b\tb\r\n", "-n", 2, "-l", f"{escape}+1000"]
+    assert in_process(*arguments)[1] == "a\x9b\tb\r\n\x1b\x1b\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert in_process(*arguments)[1] == "a\\x9b\tb\n\\x1b\\x1b\n"
+    assert "\\x1b[2J.gguf" in in_process("run", "-m", "\x1b[2J.gguf")[2]
+
+
+def test_running_out_of_memory_is_one_line(in_process, monkeypatch):
+    monkeypatch.setattr("ternary.model.head.Head.take", lambda *_: np.empty(1 << 60, np.uint8))
+    code, _, errors = in_process("run", "-m", DEMO)
+    assert code == 1 and errors.startswith("error: there is not enough memory") and errors.count("\n") == 1
+
+
+def test_repeated_options_drop_nothing(demo, in_process, tmp_path, monkeypatch):
+    monkeypatch.setattr("ternary.evaluation.bench.read_bandwidth", lambda model: 1.0)
+    flags = ["-m", DEMO, "-m", TINY_BITNET, "-t", 1, "-p", 0, "-n", 2, "-n", 3, "-r", 1, "--json"]
+    rows = json.loads(in_process("bench", *flags)[1])
+    expected = [(str(model), test) for model in (DEMO, TINY_BITNET) for test in ("tg2", "tg3")]
+    assert [(row["model"], row["test"]) for row in rows] == expected
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    vectors = in_process("embed", "-m", DEMO, "-f", tmp_path / "a", "-f", tmp_path / "b", "--json")[1]
+    assert json.loads(vectors) == demo.embed(["a", "b"]).tolist()
+    assert in_process("run", "-m", DEMO, "-p", "a", "--prompt", "b") == (
+        2,
+        "",
+        "error: -p was given 2 times, but takes one value\n",
+    )
+    assert "the last one counts" in in_process("run", "-m", DEMO, "-n", 5, "-n", 0)[2]
+
+
+def test_the_files_sampling_defaults_are_used_and_named(demo, in_process, tmp_path):
+    path = rewritten(DEMO, tmp_path / "m.gguf", {"general.sampling.temp": 0.0, "general.sampling.top_k": 7})
+    _, output, notes = in_process("run", "-m", path, "-p", PROMPT, "-n", 9, "--top-k", 3)
+    assert output == PROMPT + demo.generate(PROMPT, max_tokens=9, temperature=0).text + "\n"
+    assert "sampling defaults from the file: temperature 0\n" in notes
+
+
+def test_a_full_chat_says_what_it_drops(in_process, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Tell me more.\n" * 20))
+    code, _, notes = in_process("chat", "-m", DEMO, "-c", 200, "-n", 4, "--ignore-eos")
+    assert code == 0 and 1 <= notes.count("messages were dropped") <= 4
 
 
 def test_chat_from_a_pipe(demo):

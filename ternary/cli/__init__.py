@@ -7,7 +7,7 @@ import sys
 import click
 
 from ternary.cli import bench, chat, evaluate, files, run, serve, terminal
-from ternary.errors import TernaryError
+from ternary.errors import TernaryError, out_of_memory
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -44,9 +44,11 @@ def main() -> None:
 def _exit_code() -> int:
     """click's own `main` is not used, as it treats Ctrl-C and a closed pipe as failures."""
     try:
-        with ternary.make_context("ternary", sys.argv[1:]) as context:
-            ternary.invoke(context)
-        sys.stdout.flush()
+        try:
+            with ternary.make_context("ternary", sys.argv[1:]) as context:
+                ternary.invoke(context)
+        finally:
+            terminal.write("")  # flushes what click printed, and tells a closed pipe from other errors
     except click.exceptions.Exit as request:
         return request.exit_code
     except click.exceptions.NoArgsIsHelpError as error:
@@ -59,8 +61,8 @@ def _exit_code() -> int:
         terminal.note("")
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
-    except (TernaryError, OSError) as error:
-        terminal.note(f"error: {' '.join(str(error).splitlines())}")
+        return 0
+    except (TernaryError, OSError, MemoryError) as error:
+        terminal.note(f"error: {out_of_memory(error) if isinstance(error, MemoryError) else error}")
         return 1
     return 0

@@ -1,46 +1,71 @@
 """`ternary bench`"""
 
+import dataclasses
+import itertools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ternary.cli import options, terminal
 
+if TYPE_CHECKING:
+    from ternary import LLM
 
-def _counts(_: click.Context, __: click.Parameter, text: str) -> list[int]:
-    if not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", text):
-        raise click.BadParameter(f"{text!r} is not a number of tokens, or a list such as 16,512")
-    return [int(part) for part in text.split(",")]
+
+def _counts(_: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[int]:
+    for text in texts:
+        if not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", text) and (option.name, text) != ("threads", "-1"):
+            raise click.BadParameter(f"{text!r} is not a number, or a list such as 16,512")
+    return [int(part) for text in texts for part in text.split(",")]
+
+
+def _list_option(*names: str, default: int, help: str) -> options.Decorator:
+    return click.option(*names, multiple=True, default=[str(default)], callback=_counts, metavar="N[,N...]", help=help)
 
 
 @click.command(cls=options.Command)
-@options.model
-@click.option("-p", "--n-prompt", "prompts", default="512", callback=_counts, help="Prompt lengths; 0 is none. [512]")
-@click.option("-n", "--n-gen", "generations", default="128", callback=_counts, help="Tokens to write; 0 is none. [128]")
-@click.option("-d", "--n-depth", "depths", default="0", callback=_counts, help="Tokens already in the context. [0]")
+@click.option("-m", "--model", "models", multiple=True, required=True, help="A GGUF file, or hf:owner/repo[/file].")
+@_list_option("-t", "--threads", default=-1, help="Threads. [the physical cores]")
+@options.model_settings
+@_list_option("-p", "--n-prompt", "prompts", default=512, help="Prompt lengths; 0 is none. [512]")
+@_list_option("-n", "--n-gen", "generations", default=128, help="Tokens to write; 0 is none. [128]")
+@_list_option("-d", "--n-depth", "depths", default=0, help="Tokens already in the context. [0]")
 @click.option("-r", "--repetitions", type=click.IntRange(min=1), default=5, help="[5]")
 @options.as_json
 def bench(
-    prompts: list[int], generations: list[int], depths: list[int], repetitions: int, as_json: bool, **values: Any
+    models: tuple[str, ...],
+    threads: list[int],
+    prompts: list[int],
+    generations: list[int],
+    depths: list[int],
+    repetitions: int,
+    as_json: bool,
+    **values: Any,
 ) -> None:
-    """Measure speed, as llama-bench does. -p, -n and -d take lists with commas."""
-    import dataclasses
-
+    """Measure speed, as llama-bench does. -m, -t, -p, -n and -d may be repeated; all but -m take lists with commas."""
     from ternary.evaluation.bench import measure_generation, measure_prompt, read_bandwidth
 
-    llm = options.load_model(values | {"n_ctx": max(depths) + max(prompts + generations) + 2})
-    results = [
-        measure(llm.loaded, tokens, depth, repetitions)
-        for depth in depths
-        for measure, sizes in ((measure_prompt, prompts), (measure_generation, generations))
-        for tokens in sizes
-        if tokens
-    ]
-    bandwidth = read_bandwidth(llm.loaded)
+    context, rows = max(depths) + max(prompts + generations) + 2, []
+    for model, count in itertools.product(models, threads):
+        with options.load_model(values | {"model": model, "n_threads": count, "n_ctx": context}) as llm:
+            results = [
+                measure(llm.loaded, tokens, depth, repetitions)
+                for depth in depths
+                for measure, sizes in ((measure_prompt, prompts), (measure_generation, generations))
+                for tokens in sizes
+                if tokens
+            ]
+            bandwidth = read_bandwidth(llm.loaded)
+        shared = {"model": model, "isa": llm.isa, "threads": llm.n_threads, "read_bandwidth": bandwidth}
+        rows += [dataclasses.asdict(result) | shared for result in results]
+        if not as_json:
+            _write_table(llm, results, bandwidth)
     if as_json:
-        shared = {"isa": llm.isa, "threads": llm.n_threads, "read_bandwidth": bandwidth}
-        return terminal.write_json([dataclasses.asdict(result) | shared for result in results])
+        terminal.write_json(rows)
+
+
+def _write_table(llm: "LLM", results: list[Any], bandwidth: float) -> None:
     terminal.write(f"{llm.path.name}: {terminal.describe_engine(llm)}, memory reads at {bandwidth:.1f} GB/s\n")
     terminal.write(f"{'test':<8}{'depth':>7}{'tokens/s':>12}{'+/-':>9}{'GB/s':>8}{'of bandwidth':>14}\n")
     for result in results:

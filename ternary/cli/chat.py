@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from ternary.errors import TernaryError
 
 if TYPE_CHECKING:
     from ternary import LLM
+
+Turns = list[dict[str, str]]
 
 
 @click.command(cls=options.Command)
@@ -28,6 +31,7 @@ def chat(**values: Any) -> None:
 
 def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
     llm.loaded.chat_template  # noqa: B018 - a model without one fails here, before the user has typed
+    terminal.report_file_options(llm, settings)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):  # Windows has none, but its console edits lines itself
@@ -37,12 +41,13 @@ def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     opening = [{"role": "system", "content": system}] if system else []
-    turns: list[dict[str, str]] = []
+    turns: Turns = []
+    numbers = itertools.count()
     while True:
         try:
-            line = _read_message() if interactive else input()
+            line = _read_message() if interactive else _read_line()
             if line.strip():
-                _take_turn(llm, opening, turns, line, settings)
+                _take_turn(llm, opening, turns, line, settings, next(numbers))
         except EOFError:
             terminal.write("\n" * interactive)
             return
@@ -50,6 +55,15 @@ def converse(llm: "LLM", system: str | None, settings: options.Values) -> None:
             if not interactive:
                 raise
             terminal.note(f"error: {error}" if isinstance(error, TernaryError) else "")
+
+
+def _read_line() -> str:
+    line = sys.stdin.readline(options.MAX_TEXT_CHARACTERS + 1)
+    if not line:
+        raise EOFError
+    if len(line) > options.MAX_TEXT_CHARACTERS:
+        raise TernaryError(f"a line has more than the limit of {options.MAX_TEXT_CHARACTERS} characters")
+    return line.removesuffix("\n")
 
 
 def _read_message() -> str:
@@ -60,12 +74,10 @@ def _read_message() -> str:
     return "\n".join(lines)
 
 
-def _take_turn(
-    llm: "LLM", opening: list[dict[str, str]], turns: list[dict[str, str]], line: str, settings: options.Values
-) -> None:
+def _take_turn(llm: "LLM", opening: Turns, turns: Turns, line: str, settings: options.Values, number: int) -> None:
     question, pieces = {"role": "user", "content": line}, []
     if "seed" in settings:  # the same random numbers in every turn would make replies repeat
-        settings = settings | {"seed": settings["seed"] + len(turns) // 2}
+        settings = settings | {"seed": settings["seed"] + number}
     with llm.chat([*opening, *turns, question], stream=True, truncate=True, **settings) as stream:
         if stream.dropped_messages:
             del turns[: stream.dropped_messages]
@@ -78,7 +90,7 @@ def _take_turn(
             turns += [question, {"role": "assistant", "content": "".join(pieces)}]
         result = stream.wait()
     terminal.write("\n")
-    terminal.report_loop(llm, result, settings["on_loop"])
+    terminal.report_loop(llm, result, settings)
     if result.finish_reason in ("context", "length"):
         terminal.note(
             f"the reply was cut short by {'-n' if result.finish_reason == 'length' else 'the end of the context'}"

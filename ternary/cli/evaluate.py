@@ -48,25 +48,28 @@ def perplexity(
 @options.context
 @click.argument("texts", nargs=-1)
 @click.option("-p", "--prompt", "prompts", multiple=True, help="A text; may be repeated.")
-@click.option("-f", "--file", metavar="FILE", help="A UTF-8 file with a text on each line; - is standard input.")
+@click.option(
+    "-f",
+    "--file",
+    "files",
+    multiple=True,
+    metavar="FILE",
+    help="A UTF-8 file with a text on each line; - is standard input.",
+)
 @click.option("--pooling", type=click.Choice(["mean", "last"]), default="mean", help="[mean]")
 @click.option("--normalize/--no-normalize", default=True, help="Scale each vector to length 1. [on]")
 @options.as_json
 def embed(
     texts: tuple[str, ...],
     prompts: tuple[str, ...],
-    file: str | None,
+    files: tuple[str, ...],
     pooling: Any,
     normalize: bool,
     as_json: bool,
     **values: Any,
 ) -> None:
     """Print a vector for each text: one to a line, or a JSON list of them."""
-    content = options.read_text(file).rstrip("\n") if file else ""
-    lines = content.split("\n") if content else []
-    if "" in lines:
-        raise TernaryError(f"line {lines.index('') + 1} of {file} is empty, so it has no vector")
-    everything = [*prompts, *texts, *lines]
+    everything = [*prompts, *texts, *(line for file in files for line in _lines(file))]
     if not everything:
         raise click.UsageError("there is no text to embed: give -p or -f")
     vectors = options.load_model(values).embed(everything, pooling, normalize)
@@ -74,3 +77,11 @@ def embed(
         return terminal.write_json(vectors.tolist())
     for vector in vectors:
         terminal.write(" ".join(f"{value:.8g}" for value in vector) + "\n")
+
+
+def _lines(file: str) -> list[str]:
+    content = options.read_text(file).rstrip("\n")
+    lines = content.split("\n") if content else []
+    if "" in lines:
+        raise TernaryError(f"line {lines.index('') + 1} of {file} is empty, so it has no vector")
+    return lines

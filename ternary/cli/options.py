@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,10 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
 
 class Command(click.Command):
-    """Refuses llama.cpp's other flags by name, where click would read `-fa` as `-f a`."""
+    """Refuses llama.cpp's other flags by name, where click would read `-fa` as `-f a`.
+
+    It also refuses a second text or file where one is taken, since click would drop the first.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
@@ -32,7 +36,16 @@ class Command(click.Command):
                 raise click.NoSuchOption(argument, ctx=ctx)
             if takes_value.get(argument):
                 next(remaining, None)
+        self._check_repeats(ctx, args)
         return super().parse_args(ctx, args)
+
+    def _check_repeats(self, ctx: click.Context, args: list[str]) -> None:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                if option.type is click.STRING:
+                    raise click.UsageError(f"{option.opts[0]} was given {count} times, but takes one value")
+                terminal.note(f"{option.opts[0]} was given {count} times: the last one counts")
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -55,12 +68,15 @@ file_layout = together(
 ignore_keys = click.option(
     "--ignore-key", "ignore_keys", multiple=True, metavar="KEY", help="Read the file as if it lacked this key."
 )
-model = together(
-    model_path,
-    click.option("-t", "--threads", "n_threads", type=int, help="Threads. [the physical cores]"),
+model_settings = together(
     click.option("--full-head", is_flag=True, help="Compute every logit, rather than screening the output head."),
     file_layout,
     ignore_keys,
+)
+model = together(
+    model_path,
+    click.option("-t", "--threads", "n_threads", type=int, help="Threads. [the physical cores]"),
+    model_settings,
 )
 context = click.option("-c", "--ctx-size", "n_ctx", type=int, help="Context size; 0 is the model's own. [up to 32768]")
 chat_template = click.option(
@@ -100,7 +116,7 @@ generation = together(
     click.option(
         "--on-loop",
         type=click.Choice(["stop", "escape", "warn", "off"]),
-        help="What to do about a repetition loop. [stop; with a schema, escape]",
+        help="What to do about a repetition loop. [stop; with a schema, warn]",
     ),
     click.option(
         "-j", "--json-schema", metavar="SCHEMA", help="Write JSON that fits this schema, or the one in this file."
@@ -156,8 +172,8 @@ def take_generation(values: Values) -> Values:
             del given[name]
     for name in given.keys() & {"top_k", "temperature"}:  # llama.cpp reads negative values as 0
         given[name] = max(given[name], 0)
-    if "none" in given.get("dry_sequence_breakers", ()):
-        given["dry_sequence_breakers"] = ()
+    while "none" in (breakers := given.get("dry_sequence_breakers", ())):  # as in llama.cpp, it clears those before it
+        given["dry_sequence_breakers"] = breakers[breakers.index("none") + 1 :]
     if "logit_bias" in given:
         given["logit_bias"] = _logit_bias(given["logit_bias"])
     if "json_schema" in given:

@@ -30,6 +30,7 @@ def run(special: bool, display_prompt: bool, conversation: bool, as_json: bool, 
     llm = options.load_model(values)
     if conversation:
         return chat.converse(llm, prompt, settings)
+    terminal.report_file_options(llm, settings)
     if as_json:
         result = llm.generate(prompt or "", special=special, **settings)
         fields = dataclasses.asdict(result)
@@ -44,9 +45,9 @@ def run(special: bool, display_prompt: bool, conversation: bool, as_json: bool, 
                 pending = ""
             terminal.write(pending + "\n")
             result = stream.wait()
-    terminal.report_loop(llm, result, settings["on_loop"])
+    terminal.report_loop(llm, result, settings)
     timings, full = result.timings, "; the context is full" * (result.finish_reason == "context")
-    terminal.note(
+    terminal.summary(
         f"prompt {len(result.prompt_tokens)} tokens at {timings.prompt_tokens_per_second:.1f}/s, "
         f"wrote {len(result.tokens)} at {timings.tokens_per_second:.1f}/s, "
         f"loaded in {timings.load_seconds:.2f} s ({terminal.describe_engine(llm)}){full}"

@@ -27,6 +27,7 @@ def serve(host: str, port: int, api_key: str | None, draft: bool, **values: Any)
 
     with listen(host, port, api_key) as listener:
         llm = options.load_model(values)
+        terminal.report_file_options(llm, {})
         terminal.show_progress(logging.INFO)
         run_server(
             llm, listener, api_key, draft, lambda url: terminal.note(f"serving {url} ({terminal.describe_engine(llm)})")

@@ -1,20 +1,32 @@
-"""What commands say besides their results. All of it goes to stderr."""
+"""What commands print: results on stdout, and everything else on stderr."""
 
+import contextlib
+import errno
 import json
 import logging
+import os
+import re
+import select
+import stat
 import sys
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ternary import LLM, Result
 
 _LOG_SECONDS = 2.0  # between progress lines when stderr is a file
+_SUMMARY_SECONDS = 2.0  # that a summary waits for room in a full pipe
 _QUOTE_CHARACTERS = 100
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 
 
 class _Progress(logging.Handler):
-    """INFO records are lines, each shown once. DEBUG records are a running status."""
+    """INFO records are lines, each shown once. DEBUG records are a running status.
+
+    The engine's thread logs too, so a record is dropped rather than waited for, and never raises.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -22,6 +34,8 @@ class _Progress(logging.Handler):
         self._status_width, self._status_time = 0, -_LOG_SECONDS
 
     def emit(self, record: logging.LogRecord) -> None:
+        if not _has_room(0):
+            return
         message = record.getMessage()
         if record.levelno == logging.DEBUG:
             self.status(message)
@@ -32,15 +46,15 @@ class _Progress(logging.Handler):
     def status(self, message: str) -> None:
         if sys.stderr.isatty():
             self.clear()
-            print(message, end="", file=sys.stderr, flush=True)
+            _say(_visible(message))
             self._status_width = len(message)
-        elif time.monotonic() - self._status_time >= _LOG_SECONDS:
+        elif time.monotonic() - self._status_time >= _LOG_SECONDS and _has_room(0):
             self._status_time = time.monotonic()
             note(message)
 
     def clear(self) -> None:
         if self._status_width:
-            print("\r" + " " * self._status_width, end="\r", file=sys.stderr, flush=True)
+            _say("\r" + " " * self._status_width + "\r")
             self._status_width = 0
 
 
@@ -55,14 +69,54 @@ def show_progress(level: int = logging.DEBUG) -> None:
 
 
 def note(message: str) -> None:
+    """One line. It may quote a file or a model, so nothing in it can drive a terminal."""
     _progress.clear()
-    print(message, file=sys.stderr, flush=True)
+    _say(_visible(" ".join(message.splitlines())) + "\n")
+
+
+def summary(message: str) -> None:
+    """A note that is not worth hanging for, if nobody reads stderr."""
+    if _has_room(_SUMMARY_SECONDS):
+        note(message)
 
 
 def write(text: str) -> None:
-    """Part of the result, on stdout."""
+    """Part of the result: exact in a pipe or a file, and without control codes in a terminal."""
     _progress.clear()
-    print(text, end="", flush=True)
+    try:
+        print(_visible(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
+    except OSError as error:
+        is_pipe = sys.platform == "win32" or stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+        _discard("stdout")
+        if error.errno == errno.EINVAL and is_pipe:  # how Windows reports that the reader has gone
+            raise BrokenPipeError from None
+        raise
+
+
+def _visible(text: str) -> str:
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def _say(text: str) -> None:
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:  # a result must not be lost for want of a note
+        _discard("stderr")
+
+
+def _discard(name: str) -> None:
+    """Send a broken stream nowhere, or Python's last flush would complain and change the exit status."""
+    nowhere = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    with contextlib.suppress(OSError):
+        os.dup2(nowhere.fileno(), getattr(sys, name).fileno())
+    setattr(sys, name, nowhere)
+
+
+def _has_room(seconds: float) -> bool:
+    try:
+        return bool(select.select([], [sys.stderr], [], seconds)[1])
+    except (OSError, ValueError):  # Windows can tell only for sockets
+        return True
 
 
 def write_json(value: object) -> None:
@@ -73,8 +127,15 @@ def describe_engine(llm: "LLM") -> str:
     return f"{llm.isa}, {llm.n_threads} thread{'s' * (llm.n_threads > 1)}"
 
 
-def report_loop(llm: "LLM", result: "Result", on_loop: str) -> None:
-    if result.loop is None:
+def report_file_options(llm: "LLM", settings: Mapping[str, Any]) -> None:
+    if used := llm.loaded.file_options(settings):
+        summary("sampling defaults from the file: " + ", ".join(f"{name} {value:g}" for name, value in used.items()))
+
+
+def report_loop(llm: "LLM", result: "Result", settings: Mapping[str, Any]) -> None:
+    on_loop = settings["on_loop"]
+    whole_json = "json_schema" in settings and result.finish_reason == "eos"
+    if result.loop is None or (whole_json and on_loop == "warn"):
         return
     text = llm.detokenize(result.tokens[result.loop.start :][: result.loop.period]).strip()
     quote = json.dumps(text[:_QUOTE_CHARACTERS] + "..." * (len(text) > _QUOTE_CHARACTERS), ensure_ascii=False)
