@@ -25,11 +25,11 @@ class Embedder:
     def __init__(self, engine: Engine, generating: Callable[[], bool]) -> None:
         self._engine, self._generating = engine, generating
         self._small, self._large = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._one_pass = threading.Lock()
+        self._passes = ThreadPoolExecutor(1)  # one at a time and in order, which a lock does not promise
 
     async def embed(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         thread = self._small if sum(map(len, inputs)) <= BATCH_TOKENS else self._large
-        engine, found = _SharedEngine(self._engine, self._one_pass, self._generating), list[np.ndarray]()
+        engine, found = _SharedEngine(self._engine, self._passes, self._generating), list[np.ndarray]()
         try:
             for piece in _pieces(inputs):
                 found.extend(await asyncio.get_running_loop().run_in_executor(thread, _embed, engine, piece))
@@ -41,8 +41,8 @@ class Embedder:
 class _SharedEngine:
     """The engine for one request: it runs no pass once that is dropped, and leaves generation half of the time."""
 
-    def __init__(self, engine: Engine, one_pass: threading.Lock, generating: Callable[[], bool]) -> None:
-        self._engine, self._one_pass, self._generating = engine, one_pass, generating
+    def __init__(self, engine: Engine, passes: ThreadPoolExecutor, generating: Callable[[], bool]) -> None:
+        self._engine, self._passes, self._generating = engine, passes, generating
         self.dropped = threading.Event()
 
     def __getattr__(self, name: str) -> Any:
@@ -53,13 +53,15 @@ class _SharedEngine:
             started = time.perf_counter()
             return function(), time.perf_counter() - started
 
-        with self._one_pass:
+        def turn() -> T:
             if self.dropped.is_set():
                 raise CancelledError
             result, seconds = self._engine.call(timed)
             if self._generating():
                 self.dropped.wait(seconds)
-        return result
+            return result
+
+        return self._passes.submit(turn).result()
 
 
 @translated_errors()

@@ -23,7 +23,7 @@ class Running:
         self._engine, self._generations = engine, generations
         self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()
         self._finished: dict[int, Result] = {}
-        self._delivered = self._taken = 0  # by the engine's thread, and by the loop's
+        self._delivered = self._taken = 0  # counted apart, as the engine cannot see events on their way to the queue
         self._pausing = False
         for index, generation in enumerate(generations):
             generation.listener, generation.reports_progress = partial(self._deliver, index), stream
