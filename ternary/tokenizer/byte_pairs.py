@@ -58,7 +58,8 @@ class BytePairModel:
                     check_word(len(data))
                 known[word] = self._encode_word(data)
             ids += known[word]
-            check_count(len(ids), limit)
+            if limit is not None:
+                check_count(len(ids), limit)
 
     def spelling(self, token: int) -> bytes:
         return bytes_of(self._vocabulary.tokens[token].decode(errors="replace"))

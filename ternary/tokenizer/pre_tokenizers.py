@@ -1,6 +1,6 @@
 """How each family of byte-level BPE vocabularies cuts text into words. Merges never cross a word's edge."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -26,15 +26,16 @@ class PreTokenizer:
     adds_bos: bool = False  # when the file does not say
 
     def split(self, text: str) -> Iterable[str]:
-        """The words, found as they are asked for."""
+        """The words, in order."""
         words: Iterable[str] = [text]
         for pattern in self.patterns:
             words = chain.from_iterable(map(partial(_cut, regex.compile(pattern)), words))
         return words
 
 
-def _cut(pattern: regex.Pattern[str], text: str) -> Iterator[str]:
-    return (match[0] for match in pattern.finditer(text))
+def _cut(pattern: regex.Pattern[str], text: str) -> Iterable[str]:
+    """Finding all words at once is faster, but a huge text may be refused after its first few."""
+    return pattern.findall(text) if len(text) <= 1 << 20 else (match[0] for match in pattern.finditer(text))
 
 
 _FAMILIES = {
