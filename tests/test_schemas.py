@@ -160,7 +160,8 @@ def test_vast_schemas_and_options_are_refused_and_large_ones_work():
             {"pattern": "a?" * 100_000}, {"enum": list(range(10**6))}, {"required": list(map(str, range(50_000)))},
             {"const": dict.fromkeys(map(str, range(50_000)))}, {"anyOf": [{"const": n} for n in range(20_000)]},
             {"allOf": [{"pattern": f"a{n}"} for n in range(64)]},
-            {"patternProperties": {f"^a{n}$": {} for n in range(1000)}},
+            {"patternProperties": {f"^a{n}$": {} for n in range(1000)}}, {"prefixItems": [True] * 100_000},
+            {"anyOf": [{"minimum": n / 7} for n in range(9000)]},
         ]
         calls = [lambda schema=schema: llm.generate("x", json_schema=schema) for schema in vast] + [
             lambda: llm.generate("x", dry_multiplier=1, dry_sequence_breakers=list(map(str, range(10_000)))),
@@ -195,4 +196,4 @@ def test_vast_schemas_and_options_are_refused_and_large_ones_work():
         threading.Thread(target=attempt_all).start()
         """
     )
-    assert result.stdout.splitlines() == ["refused"] * 27 + ["True", "None", "None"], result.stderr
+    assert result.stdout.splitlines() == ["refused"] * 29 + ["True", "None", "None"], result.stderr

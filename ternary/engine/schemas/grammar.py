@@ -97,6 +97,6 @@ def _check(matcher: llguidance.LLMatcher) -> None:
 
 def _cause(message: str) -> str:
     """One line. The reason may come first or last, around a long quotation, and a dump of state may follow."""
-    line = " ".join(re.split(r"^(?:<state>|Stack backtrace)", message, flags=re.MULTILINE)[0].split())
+    line = " ".join(re.split(r"^(?:<state>|<backtrace>|Stack backtrace)", message, flags=re.MULTILINE)[0].split())
     half = _CAUSE_CHARACTERS // 2
     return line if len(line) <= _CAUSE_CHARACTERS else f"{line[:half]} ... {line[-half:]}"

@@ -1,5 +1,6 @@
 """A caller's schema, parsed and measured. llguidance recurses on the native stack, so it sees only what passes."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -17,9 +18,11 @@ MAX_DEFINITIONS = 1000  # that are referred to
 MAX_PROPERTIES = 5000
 MAX_PATTERN_CHARACTERS = 4096
 MAX_ALL_PATTERN_CHARACTERS = 65_536
-MAX_PATTERN_PROPERTIES = 128
+MAX_PATTERN_PROPERTIES = 256  # each is compared with every other
+MAX_RANGES = 1000  # each becomes a long pattern
 MAX_JOINT_PATTERNS = 16  # joining them takes exponential time
 _LARGEST_EXACT = 2**53
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _HOLD_SCHEMAS = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"),
     *("additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
@@ -71,7 +74,11 @@ class Schema:
     def _find_nodes(self) -> None:
         draft = specification_with(self.root.get("$schema", ""), default=_DRAFT)
         read = partial(referencing.Resource.from_contents, default_specification=draft)
-        pending = [(self.root, referencing.Registry().resolver_with_root(read(self.root)))]  # it can fetch nothing
+        root = read(self.root)
+        registry = referencing.Registry().with_resource(root.id() or "", root)  # it can fetch nothing
+        with contextlib.suppress(AttributeError, TypeError):  # a schema that mixes drafts may still have no anchors
+            registry = registry.crawl()  # once, rather than for each anchor
+        pending = [(self.root, registry.resolver(root.id() or ""))]
         while pending:
             node, resolver = pending.pop()
             if id(node) in self._nodes:
@@ -89,12 +96,16 @@ class Schema:
                     pending.append((found.contents, found.resolver))
 
     def _check_sizes(self) -> None:
-        properties, patterns = 0, []
-        for node in self._nodes.values():
+        nodes, properties = self._nodes.values(), 0
+        for node in nodes:
             properties += len({*node.get("properties", ()), *_listed(node.get("required", []))})
             properties += sum(map(_count_keys, [node.get("const"), node.get("enum")]))
-            _check(len(node.get("patternProperties", ())), MAX_PATTERN_PROPERTIES, "patternProperties in one object")
-            patterns += [node.get("pattern", ""), *node.get("patternProperties", ())]
+        key_patterns = [pattern for node in nodes for pattern in node.get("patternProperties", ())]
+        patterns = key_patterns + [node.get("pattern", "") for node in nodes]
+        _check(len(key_patterns), MAX_PATTERN_PROPERTIES, "patternProperties")
+        _check(len({tuple(map(node.get, _BOUNDS)) for node in nodes}), MAX_RANGES, "different ranges of numbers")
+        listed = sum(len(children) for node in nodes for _, children in _children_by_keyword(node))
+        _check(listed, MAX_SUBSCHEMAS, "subschemas")  # with those that are only true or false
         _check(properties, MAX_PROPERTIES, "properties")
         _check(max(map(len, patterns)), MAX_PATTERN_CHARACTERS, "characters in one pattern")
         _check(sum(map(len, set(patterns))), MAX_ALL_PATTERN_CHARACTERS, "characters in all its patterns")
@@ -175,11 +186,7 @@ def _count_keys(value: Any) -> int:
 def _make_exact(node: Node) -> None:
     """llguidance holds numbers as floats. Bounds that a float would round are narrowed, and such constants refused."""
     for keyword, value in node.items():
-        if (
-            keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-            and type(value) is int
-            and abs(value) > _LARGEST_EXACT
-        ):
+        if keyword in _BOUNDS and type(value) is int and abs(value) > _LARGEST_EXACT:
             if (value > 0) == keyword.lower().endswith("minimum"):
                 raise ValueError(f"its {keyword} {value} is beyond 2**53, where integers would be rounded")
             node[keyword] = _LARGEST_EXACT if value > 0 else -_LARGEST_EXACT
