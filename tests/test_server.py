@@ -116,6 +116,25 @@ def test_response_format(server):
     assert json.loads(choice.message.content) in ("yes", "no") and choice.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_does_not_fit_its_schema_is_no_success(server, demo, stream):
+    def endings(**fields):
+        reply = server.client.completions.create(
+            model="any", prompt="a", stream=stream, temperature=0, extra_body=fields
+        )
+        return {chunk.choices[0].finish_reason for chunk in (reply if stream else [reply])} - {None}
+
+    assert endings(json_schema={"const": [1, 2]}) == {"stop"}
+    assert endings(json_schema={"const": [1, 2]}, stop="2") == {"length"}
+    (zero,) = demo.tokenize("0", add_bos=False)
+    schema, bias = (
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
+        {zero: 50, demo.loaded.tokenizer.eos_id: 100},
+    )
+    with pytest.raises(openai.APIError, match="does not fit the JSON schema"):
+        endings(json_schema=schema, logit_bias=bias)
+
+
 def test_a_loop_ends_as_length(server):
     _, reply = server.post({"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True})
     assert reply["choices"][0]["finish_reason"] == "length"

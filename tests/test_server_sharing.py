@@ -99,9 +99,13 @@ def test_many_endless_choices_leave_room_and_end_with_their_client(server):
     assert server.settled() < 20_000
 
 
-def test_a_full_queue_of_embeddings_leaves_room_and_ends_with_its_clients(server):
+def test_a_full_queue_of_embeddings_leaves_room_and_ends_with_its_clients(server, monkeypatch):
+    model, arrived = server.llm.loaded, []
+    encode = model.embedding_ids
+    monkeypatch.setattr(model, "embedding_ids", lambda text: arrived.append(text) or encode(text))
     queued = [server.send({"input": [5] * 50_000}, "/v1/embeddings") for _ in range(1 + WAITING)]
-    wait_until(lambda: server.answer({"input": []}, "/v1/embeddings")[0] == 429 and server.tokens)
+    wait_until(lambda: len(arrived) == len(queued) and server.tokens)
+    assert server.answer({"input": "a"}, "/v1/embeddings")[0] == 429
     assert server.answer(SMALL)[0] == 200
     queued.pop().close()
     wait_until(lambda: server.answer({"input": "a"}, "/v1/embeddings")[0] == 200)
@@ -169,8 +173,11 @@ def test_a_reply_that_goes_in_parts_is_the_same(server, monkeypatch):
 @pytest.mark.parametrize(("limit", "value"), [("MAX_UPLOADS", 3 * WAITING), ("MAX_UPLOAD_BYTES", 3000 * WAITING)])
 def test_unfinished_uploads_keep_nobody_out(server, monkeypatch, limit, value):
     monkeypatch.setattr(queues, limit, value)
-    uploads = [server.send(b" " * 1000, headers={"Content-Length": "2000"}) for _ in range(3 * WAITING)]
-    assert server.health() == server.answer(SMALL)[0] == 200
+    uploads = []
+    for _ in range(3 * WAITING):
+        uploads.append(server.send(b" " * 1000, headers={"Content-Length": "2000"}))
+        assert server.health() == 200  # which also keeps them in order
+    assert server.answer(SMALL)[0] == 200
     assert uploads[0].getresponse().status == 408
     uploads[-1].send(json.dumps(SMALL).ljust(1000).encode())
     assert uploads[-1].getresponse().status == 200

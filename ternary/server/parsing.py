@@ -54,6 +54,7 @@ class Completion:
     choices_per_prompt: int = 1
     stream: bool = False
     stream_usage: bool = False
+    has_schema: bool = False
     generations: list[Generation] = field(default_factory=list)  # one for each choice
     text_starts: list[int] = field(default_factory=list)  # for each choice, its prompt's characters
 
@@ -79,6 +80,7 @@ def parse_completion(body: bytes, job: Completion, model: LoadedModel, draft: bo
     scope, reuses_prefix = _scope(fields), _take(fields, "cache_prompt", bool, True)
     options = model.options(_options(fields, job.chat, draft))
     _refuse_the_rest(fields)
+    job.has_schema = options.json_schema is not None
     _check_reply_size(options, count * len(prompts), model.context)
     for prompt in prompts:
         if job.chat:

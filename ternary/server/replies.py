@@ -61,7 +61,8 @@ class Reply:
         if logprobs or (logprobs is not None and not self._stream):
             choice["logprobs"] = self._chat_logprobs(logprobs) if self._chat else self._text_logprobs(index, logprobs)
         if isinstance(event, Result):
-            choice["finish_reason"] = _FINISH_REASONS[event.finish_reason]
+            cut_short = self._job.has_schema and event.finish_reason == "stop"  # "stop" would promise whole JSON
+            choice["finish_reason"] = "length" if cut_short else _FINISH_REASONS[event.finish_reason]
             choice |= _first_loop([event])
             if event.dropped_messages:
                 choice["dropped_messages"] = event.dropped_messages
