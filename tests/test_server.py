@@ -47,8 +47,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, model=DEMO):
-    command = [sys.executable, "-m", "ternary", "serve", "-m", model, "--port", "0", *arguments]
+def serving(*arguments):
+    model = [] if "-m" in arguments else ["-m", DEMO]
+    command = [sys.executable, "-m", "ternary", "serve", *model, "--port", "0", *arguments]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(match[1] for line in process.stderr if (match := re.search(r"serving .*?:(\d+)", line)))
@@ -216,7 +217,7 @@ def test_old_messages_are_dropped_on_request(server, demo):
 
 def test_the_files_sampling_defaults_and_eos_apply(tmp_path, demo):
     keys = {"general.sampling.temp": 0.0, "tokenizer.ggml.add_eos_token": True}
-    with serving("-t", "1", model=rewritten(DEMO, tmp_path / "model.gguf", keys)) as server:
+    with serving("-t", "1", "-m", rewritten(DEMO, tmp_path / "model.gguf", keys)) as server:
         for given_options in ({}, {"temperature": 1.5, "seed": 1}):
             expected = demo.generate("Water", max_tokens=12, **{"temperature": 0} | given_options)
             _, reply = server.post({"prompt": "Water", "max_tokens": 12, **given_options})
