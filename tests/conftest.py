@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from ternary.kernels import isa as isas
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 DEMO = ROOT / "models" / "tiny-b158-i2_s.gguf"
@@ -11,6 +13,17 @@ TINY_BITNET = DATA / "tiny-bitnet-i2_s.gguf"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="also test the x86 paths that this CPU lacks")
+
+
+def pytest_configure(config):
+    if config.getoption("emulate"):
+        import emulation
+
+        emulation.install()
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +50,22 @@ def demo():
 
     with LLM(DEMO) as llm:
         yield llm
+
+
+def pytest_generate_tests(metafunc):
+    if "each_isa" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "each_isa", isas.available(), indirect=True, ids=lambda isa: f"{isa.name}-{len(isa.features)}"
+        )
+
+
+@pytest.fixture
+def each_isa(request, monkeypatch):
+    """As if a better variant of the same name were not there."""
+    usable = [isa for isa in isas.available() if isa.name != request.param.name or isa == request.param]
+    monkeypatch.setattr(isas, "available", lambda: usable)
+    monkeypatch.setenv("TERNARY_ISA", request.param.name)
+    return request.param.name
 
 
 @pytest.fixture

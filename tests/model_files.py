@@ -1,12 +1,17 @@
 """Small model files for tests, and the pass marks for recorded logits."""
 
+import itertools
 import json
+import re
 
 import numpy as np
+from reference import Reference
 
 from ggufio import TYPES, Codes, GGUFFile
 from ggufio.encode import encode
 from ggufio.writer import NewTensor, write_gguf
+from ternary import LLM
+from ternary.model.config import tensor_shapes
 
 
 def tensor(name, values, type_name="F32"):
@@ -27,43 +32,82 @@ def rewritten(source, path, metadata=None, tensors=(), without=()):
     return path
 
 
-def random_model(path, architecture="llama", width=256, ffn=512, heads=4, kv_heads=2, types=("I2_S",), layers=2):
-    """With no tokenizer. Matrices take the types in turn; block types get a different scale in each block."""
-    rng, size = np.random.default_rng(0), width // heads
-    shapes = {"attn_q": (width, width), "attn_k": (kv_heads * size, width), "attn_v": (kv_heads * size, width)}
-    shapes |= {
-        "attn_output": (width, width),
-        "ffn_gate": (ffn, width),
-        "ffn_up": (ffn, width),
-        "ffn_down": (width, ffn),
-    }
-    norms = {"attn_norm": width, "ffn_norm": width}
-    norms |= {"attn_sub_norm": width, "ffn_sub_norm": ffn} if architecture != "llama" else {}
-    tensors = [tensor("token_embd.weight", rng.normal(size=(301, width)) * width**-0.5, "F16")]
-    tensors.append(tensor("output_norm.weight", rng.uniform(0.5, 1.5, width)))
-    for layer in range(layers):
-        tensors += [tensor(f"blk.{layer}.{name}.weight", rng.uniform(0.5, 1.5, n)) for name, n in norms.items()]
-        for name, (rows, columns) in shapes.items():
-            kind = TYPES[types[len(tensors) % len(types)]]
-            values = rng.normal(size=(rows, columns)) * columns**-0.5
-            if kind.levels:
-                scales = rng.uniform(0.5, 1.5, (rows, columns // kind.group)) if kind.group else np.ones((rows, 1))
-                scales = (scales * 2 / kind.levels * columns**-0.5).astype(np.float16).astype(np.float32)
-                codes = rng.integers(0, kind.levels, (rows, columns), np.uint8)
-                values = Codes(codes, scales, scales / -2 if kind.has_mins else None)
-            tensors.append(tensor(f"blk.{layer}.{name}.weight", values, kind.name))
-    keys = {"context_length": 512, "embedding_length": width, "feed_forward_length": ffn, "block_count": layers}
-    keys |= {
-        "attention.head_count": heads,
-        "attention.head_count_kv": kv_heads,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-    }
-    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
-    write_gguf(path, metadata, tensors)
+def random_matrix(rng, shape, type_name):
+    """Block types get a different scale in each block."""
+    kind, (rows, columns) = TYPES[type_name], shape
+    if not kind.levels:
+        return rng.normal(size=shape) * columns**-0.5
+    scales = rng.uniform(0.5, 1.5, (rows, columns // kind.group)) if kind.group else np.ones((rows, 1))
+    scales = (scales * 2 / kind.levels * columns**-0.5).astype(np.float16).astype(np.float32)
+    return Codes(rng.integers(0, kind.levels, shape, np.uint8), scales, scales / -2 if kind.has_mins else None)
+
+
+def random_model(
+    path, architecture="llama", width=256, ffn=512, heads=4, kv_heads=2, types=("I2_S",), layers=2, keys=None, more=None
+):
+    """With no tokenizer. Matrices take the types in turn. `keys` lack the architecture's prefix, unlike `more`."""
+    sizes = {"context_length": 512, "embedding_length": width, "feed_forward_length": ffn, "block_count": layers}
+    sizes |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "vocab_size": 301}
+    sizes |= {"attention.layer_norm_rms_epsilon": 1e-5} | (keys or {})
+    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in sizes.items()}
+    rng, tensors, kinds = np.random.default_rng(0), [], itertools.cycle(types)
+    for name, shape in tensor_shapes(metadata).items():
+        if name.endswith(("ssm_a", "ssm_dt.bias")):  # biases of published models reach 18.5
+            tensors.append(tensor(name, np.linspace(*(-4, -0.01) if name.endswith("a") else (-6, 19), shape[0])))
+        elif len(shape) == 1 or "conv1d" in name:
+            tensors.append(tensor(name, rng.uniform(0.5, 1.5, shape) if len(shape) == 1 else rng.normal(0, 0.5, shape)))
+        else:
+            kind = "F16" if name == "token_embd.weight" else next(kinds)
+            tensors.append(tensor(name, random_matrix(rng, shape, kind), kind))
+    write_gguf(path, metadata | (more or {}), tensors)
     return path
 
 
-def assert_pass_marks(llm, expected_path):
+def random_qwen35(path, keys=None, state_size=64, **options):
+    """Two key heads with three value heads each, so that no mistake in their order can hide."""
+    sizes = {"ssm.group_count": 2, "ssm.time_step_rank": 6, "ssm.state_size": state_size, "ssm.conv_kernel": 4}
+    sizes |= {"ssm.inner_size": 6 * state_size, "full_attention_interval": 3}
+    sizes |= {"attention.key_length": 64, "attention.value_length": 64, "rope.dimension_count": 16}
+    return random_model(path, "qwen35", keys=sizes | (keys or {}), **{"layers": 3, "types": ["PTQ1_0"]} | options)
+
+
+def rotation_keys(path, block, tied=True, names=None):
+    """`prism.hadamard.*` for a file. Any weights can stand for rotated ones."""
+    with GGUFFile(path) as file:
+        widths = {name: t.shape[1] for name, t in file.tensors.items() if len(t.shape) == 2}
+    widths = {name: width for name, width in widths.items() if not re.search("conv1d|alpha|beta", name)}
+    distinct = sorted(set(widths.values()))
+    keys = {"version": 1 + tied, "block_size": block, "axis": "input-last-dimension", "sign_mode": "explicit"}
+    keys |= {"transform": "normalized-sylvester-walsh-hadamard", "gdn_v_grouped": True, "tied_output": tied}
+    keys["sign_widths"] = np.array(distinct, np.int32)
+    keys["sign_values"] = np.random.default_rng(1).choice(np.array([-1, 1], np.int32), sum(distinct))
+    keys["weight_names"] = names or [name for name in widths if name != "token_embd.weight"]
+    keys["inverse_weight_names"] = ["token_embd.weight"]
+    return {f"prism.hadamard.{key}": value for key, value in keys.items()}
+
+
+def merged(source, path, groups):
+    """A copy of a float model in which each group of matrices is one tensor."""
+    with GGUFFile(source) as file:
+        tensors, parts = [], []
+        for block, (name, members) in itertools.product(range(9), groups.items()):
+            names = [f"blk.{block}.{member}.weight" for member in members]
+            if all(each in file.tensors for each in names):
+                tensors.append(
+                    tensor(f"blk.{block}.{name}.weight", np.vstack([file.tensors[n].floats() for n in names]))
+                )
+                parts += names
+    assert parts
+    return rewritten(rewritten(source, path.with_suffix(".part"), without=parts), path, tensors=tensors)
+
+
+def relative_error(path, ids):
+    expected = Reference(path).logits(ids)
+    with LLM(path) as llm:
+        return np.abs(llm.logits(ids) - expected).mean() / np.abs(expected).mean()
+
+
+def assert_pass_marks(llm, expected_path, mean_error=0.06):
     errors, same_top = [], []
     for case in json.loads(expected_path.read_text(encoding="utf-8"))["cases"]:
         prompt = case["prompt_ids"]
@@ -71,6 +115,6 @@ def assert_pass_marks(llm, expected_path):
         logits = llm.logits(prompt + case["greedy_ids"][:-1])[len(prompt) - 1 :]
         errors.extend(np.abs(np.take_along_axis(logits, np.array(case["top5_ids"]), 1) - case["top5_logits"]))
         same_top.extend(logits.argmax(axis=1) == case["greedy_ids"])
-    assert np.mean(errors) <= 0.06
+    assert np.mean(errors) <= mean_error
     assert np.max(errors) <= 0.5
     assert np.mean(same_top) >= 0.96

@@ -19,10 +19,16 @@ from ternary.kernels.program import Program
 from ternary.kernels.records import Combine
 
 TERNARY = {"levels": 3, "zero": 1, "group": 0}
+GROUPS_OF_128 = {"levels": 3, "zero": 1, "group": 128, "half_scales": True}
 LAYOUTS = {
     "ternary": TERNARY,
     "ternary-256": {"levels": 3, "zero": 1, "group": 256, "half_scales": True},
-    "1-bit": {"levels": 2, "zero": 0, "group": 128, "half_scales": True, "has_mins": True},
+    "ternary-128": GROUPS_OF_128,
+    "ternary-128-fine": GROUPS_OF_128 | {"fine_input": True},
+    "ternary-64": GROUPS_OF_128 | {"group": 64},
+    "binary": GROUPS_OF_128 | {"binary": True},
+    "binary-fine": GROUPS_OF_128 | {"binary": True, "fine_input": True},
+    "1-bit": {"levels": 2, "zero": 0, "group": 128, "half_scales": True, "has_mins": True, "fine_input": True},
     "2-bit": {"levels": 4, "zero": 1, "group": 128, "half_scales": True},
     "4-bit-rows": {"levels": 16, "zero": 8, "group": 0},
     "5-bit": {"levels": 32, "zero": 0, "group": 32, "has_mins": True},
@@ -91,6 +97,7 @@ def test_layout_matches_reference_and_batch_equals_single(pool, name):
     rows, columns = 77, 768 if layout.group else 8640
     codes = rng.integers(0, layout.levels, (rows, columns), np.uint8)
     codes[0], codes[1], codes[2] = 0, layout.levels - 1, layout.zero
+    codes &= 2 if layout.binary else 255
     group = layout.group or columns
     scales, mins = rng.normal(size=(2, rows, columns // group)).astype(np.float16).astype(np.float32)
     weights = (codes - np.float64(layout.zero)) * scales.repeat(group, 1) + layout.has_mins * mins.repeat(group, 1)
@@ -98,7 +105,7 @@ def test_layout_matches_reference_and_batch_equals_single(pool, name):
     x = rng.normal(size=(67, columns)).astype(np.float32)
     x[0], x[1], x[2] = 1, -1, 0
     together = multiply(pool, matrix, x)
-    for got, expected in zip(together, quantized(x, layout.group) @ weights.T, strict=True):
+    for got, expected in zip(together, quantized(x, layout.segment) @ weights.T, strict=True):
         assert_close(got, expected)
     for start, stop in [(0, 1), (1, 2), (2, 4), (4, 7), (7, 12), (66, 67)]:
         assert np.array_equal(multiply(pool, matrix, x[start:stop]), together[start:stop])
@@ -204,6 +211,8 @@ INSTRUCTIONS = {
 def test_a_path_uses_its_own_instructions_and_no_better_ones(pool):
     from ternary.kernels.source.compiler import compile_kernel
 
+    if pool.isa.name not in INSTRUCTIONS:
+        pytest.skip("the path is emulated")
     wanted, forbidden = INSTRUCTIONS[pool.isa.name]
     assembly = compile_kernel("dot", pool.isa, {"layout": Layout(pool.isa, **TERNARY)}).get_asm_str()
     assert re.search(wanted, assembly) and not re.search(forbidden, assembly)

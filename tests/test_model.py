@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from conftest import DATA, DEMO, TINY_BITNET
-from model_files import assert_pass_marks, random_model, rewritten, tensor
+from model_files import assert_pass_marks, random_model, relative_error, rewritten, tensor
 
 from ggufio import GGUFFile
 from ggufio.encode import encode
@@ -14,15 +14,6 @@ from ternary.model.graph import Feed
 
 ISA_NAMES = list(dict.fromkeys(isa.name for isa in isas.available()))
 IDS = np.random.default_rng(0).integers(0, 300, 290).tolist()
-
-
-@pytest.fixture(params=isas.available(), ids=lambda isa: f"{isa.name}-{len(isa.features)}")
-def each_isa(request, monkeypatch):
-    """As if a better variant of the same name were not there."""
-    usable = [isa for isa in isas.available() if isa.name != request.param.name or isa == request.param]
-    monkeypatch.setattr(isas, "available", lambda: usable)
-    monkeypatch.setenv("TERNARY_ISA", request.param.name)
-    return request.param.name
 
 
 @pytest.mark.parametrize(("path", "name"), [(DEMO, "tiny-b158"), (TINY_BITNET, "tiny-bitnet")])
@@ -67,65 +58,26 @@ def test_any_number_of_threads_gives_the_same_bits(many_cpus):
     assert results[1:] == results[:1] * 3
 
 
-def reference_logits(path, ids):
-    """In float64, with nothing rounded."""
-    with GGUFFile(path) as file:
-        weights = {name.removesuffix(".weight"): t.floats().astype(float) for name, t in file.tensors.items()}
-        name = file.metadata["general.architecture"]
-        heads, layers = (file.metadata[f"{name}.{key}"] for key in ("attention.head_count", "block_count"))
-
-    def norm(x, key):
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weights[key] if key in weights else x
-
-    def linear(x, key):
-        return x @ weights[key].T * weights.get(key + ".scale", 1)
-
-    x = weights["token_embd"][ids]
-    size = x.shape[1] // heads
-    turn = np.exp(1j * np.outer(range(len(ids)), 1e4 ** -(np.arange(0, size, 2) / size)))[:, None]
-
-    def rope(t):
-        pairs = t[..., ::2] + 1j * t[..., 1::2] if name == "llama" else t[..., : size // 2] + 1j * t[..., size // 2 :]
-        return pairs * turn
-
-    for block in (f"blk.{layer}." for layer in range(layers)):
-        h = norm(x, block + "attn_norm")
-        q, k, v = (linear(h, f"{block}attn_{part}").reshape(len(ids), -1, size) for part in "qkv")
-        k, v = (t.repeat(heads // t.shape[1], 1) for t in (k, v))
-        p = np.exp(np.einsum("qhd,khd->hqk", rope(q), rope(k).conj()).real / size**0.5) * np.tri(len(ids))
-        mixed = np.einsum("hqk,khd->qhd", p / p.sum(-1, keepdims=True), v).reshape(x.shape)
-        x = x + linear(norm(mixed, block + "attn_sub_norm"), block + "attn_output")
-        h = norm(x, block + "ffn_norm")
-        gate = linear(h, block + "ffn_gate")
-        gate = np.maximum(gate, 0) ** 2 if name in ("bitnet-b1.58", "bitnet-25") else gate / (1 + np.exp(-gate))
-        x = x + linear(norm(gate * linear(h, block + "ffn_up"), block + "ffn_sub_norm"), block + "ffn_down")
-    return norm(x, "output_norm") @ weights["token_embd"].T
-
-
-def relative_error(path):
-    expected = reference_logits(path, IDS[:30])
-    return np.abs(LLM(path).logits(IDS[:30]) - expected).mean() / np.abs(expected).mean()
-
-
 @pytest.mark.parametrize(
     ("shape", "tolerance"),
     [
         ({"architecture": "bitnet", "width": 400, "ffn": 8640, "kv_heads": 4, "layers": 1}, 0.03),
         ({"architecture": "bitnet-25"}, 0.05),
+        ({"architecture": "qwen3", "width": 60, "ffn": 75, "heads": 3, "kv_heads": 1, "types": ["F32"]}, 0.002),
         ({"width": 60, "ffn": 75, "heads": 3, "kv_heads": 1, "types": ["F32", "F16"]}, 0.002),
         ({"types": ["TQ1_0", "TQ2_0", "Q2_0", "Q2_0_G128", "Q1_0", "Q4_0", "Q8_0", "F16", "I2_S", "TQ1_0"]}, 0.03),
     ],
-    ids=["heads of 100", "ReLU squared", "odd floats", "mixed types"],
+    ids=["heads of 100", "ReLU squared", "qwen3", "odd floats", "mixed types"],
 )
 def test_random_models_match_numpy(tmp_path, shape, tolerance):
     """The tolerance is what rounding activations to int8 costs; a wrong graph or weight is off by 0.2 or more."""
-    assert relative_error(random_model(tmp_path / "model.gguf", **shape)) < tolerance
+    assert relative_error(random_model(tmp_path / "model.gguf", **shape), IDS[:30]) < tolerance
 
 
 def test_scale_tensors_multiply_a_matrix(tmp_path):
     plain = random_model(tmp_path / "plain.gguf", types=["I2_S", "F16", "Q8_0"])
     scales = [tensor(f"blk.0.{name}.scale", [0.25]) for name in ("attn_v", "attn_output", "ffn_up", "ffn_down")]
-    assert relative_error(rewritten(plain, tmp_path / "scaled.gguf", tensors=scales)) < 0.03
+    assert relative_error(rewritten(plain, tmp_path / "scaled.gguf", tensors=scales), IDS[:30]) < 0.03
 
 
 def test_an_i2_s_file_from_arm_gives_the_same_logits(tmp_path):

@@ -41,13 +41,14 @@ class Isa:
         return "avx512vnni" in self.features or "avxvnni" in self.features
 
     @property
+    def has_dot(self) -> bool:
+        """Whether one instruction adds four products of bytes to each lane."""
+        return self.unsigned_dot or "dotprod" in self.features
+
+    @property
     def byte_tables(self) -> bool:
         """Whether one instruction looks bytes up in a table of 128."""
         return "avx512vbmi" in self.features
-
-    @property
-    def table_kernel(self) -> str:
-        return "register_tables" if "avx512bw" in self.features else "memory_tables"
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")

@@ -15,6 +15,7 @@ from ternary.kernels.isa import Isa
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
 STEP_QUADS = 8
+FINE_INPUT = 4 * STEP_QUADS
 _PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 
@@ -28,15 +29,35 @@ class Layout:
     group: int  # columns that share a scale; 0 is a whole row
     half_scales: bool = False
     has_mins: bool = False
+    fine_input: bool = False  # activations have a scale for every 32 columns, however large a group is
+    binary: bool = False  # ternary without zeros: codes are 0 or 2, and take one bit
+
+    @property
+    def segment(self) -> int:
+        """Columns whose activations share a scale; 0 is a whole row."""
+        return min(self.group, FINE_INPUT) if self.fine_input else self.group
 
     @property
     def block(self) -> int:
-        return max(self.group, 32) if self.group else TERNARY_BLOCK if self.levels == 3 else 32
+        return TERNARY_BLOCK if self.levels == 3 else max(self.group, 32)
 
     @property
     def base3(self) -> bool:
         """Five codes to a byte, where unpacking them keeps up with memory."""
-        return self.levels == 3 and self.block == TERNARY_BLOCK and self.isa.byte_tables
+        return self.levels == 3 and self.isa.byte_tables and not self.binary and self._has_long_segments
+
+    @property
+    def table_kernel(self) -> str | None:
+        """The kernel for many tokens, if there is one."""
+        if self.levels != 3:
+            return None
+        if "avx512bw" in self.isa.features:
+            return "register_tables" if self._has_long_segments else None
+        return "memory_tables"
+
+    @property
+    def _has_long_segments(self) -> bool:
+        return not 0 < self.segment < 128
 
     @property
     def signed(self) -> bool:
@@ -50,7 +71,7 @@ class Layout:
     @property
     def planes(self) -> tuple[int, ...]:
         """Bit widths that a code is split into, low bits first, so that each divides a byte."""
-        return _PLANES[(self.levels - 1).bit_length()]
+        return (1,) if self.binary else _PLANES[(self.levels - 1).bit_length()]
 
     @property
     def step_quads(self) -> int:
@@ -112,6 +133,8 @@ class Layout:
         """[step, quad, row] to [step, word, row]."""
         if self.base3:
             return _from_digits(quads[:, None], 3)
+        if self.binary:
+            quads = quads >> np.uint32(1)
         words = []
         for width in self.planes:
             plane = quads if len(self.planes) == 1 else quads & np.uint32(0x01010101 * (2**width - 1))

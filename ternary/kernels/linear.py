@@ -83,7 +83,7 @@ def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.n
 
 
 def _input_form(matrix: PackedMatrix) -> _InputForm:
-    return _InputForm(matrix.layout.group, matrix.layout.stored_zero, matrix.rotation)
+    return _InputForm(matrix.layout.segment, matrix.layout.stored_zero, matrix.rotation)
 
 
 def _scratch_rows(program: Program, x: np.ndarray, purpose: Hashable) -> np.ndarray:
@@ -116,9 +116,10 @@ def _multiply_bytes(
     program: Program, rounded: np.ndarray, matrix: PackedMatrix, product: Product, picks: np.ndarray | None = None
 ) -> None:
     layout = matrix.layout
+    assert not layout.group or matrix.columns % layout.block == 0  # padding would have no activation scales
     assert matrix.nbytes >= layout.size(matrix.rows, matrix.columns)
     program.add(
-        Call("dot", {"layout": layout}, layout.isa.table_kernel if layout.block == TERNARY_BLOCK else None),
+        Call("dot", {"layout": layout}, layout.table_kernel),
         [product.out],
         **_product_arguments(program, rounded, product),
         row_scales=matrix.row_scales,

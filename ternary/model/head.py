@@ -39,7 +39,7 @@ class Head:
         self.vocabulary = matrix.rows
         self.rescored = 0  # rows computed exactly after screening, for measurement
         # A packed head is rescored by whole tiles, and rounds its input in groups.
-        self._tile, self._group = (pool.isa.tile, matrix.layout.group) if isinstance(matrix, PackedMatrix) else (1, 0)
+        self._tile, self._group = (pool.isa.tile, matrix.layout.segment) if isinstance(matrix, PackedMatrix) else (1, 0)
         self._count = 0
         self._has_logits = False
         self._offsets: np.ndarray | None = None

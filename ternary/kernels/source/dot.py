@@ -1,5 +1,6 @@
 """Packed weights times int8 activations by dot-product instructions: any layout, and the fastest for few tokens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ternary.kernels.isa import Isa
@@ -19,10 +20,14 @@ _TOKEN_BLOCK = 64  # their activations stay in the cache while the rows pass
 def _tile_product(layout: Layout, tokens: int) -> Any:
     isa, group = layout.isa, layout.group
     cells = [(token, panel) for token in range(tokens) for panel in range(isa.panels)]
-    chains = 2 if tokens == 1 else 1  # enough independent sums to hide the instruction's latency
+    chains = 2 if tokens == 1 and isa.has_dot else 1  # enough independent sums to hide the instruction's latency
     level = 0 if tokens < TOKEN_TILE and isa.read_once_hint else 1
-    groups_per_block = layout.block // group if group else 0
-    step_bytes = layout.step_words * layout.word_bytes
+    step_bytes, step_columns = layout.step_words * layout.word_bytes, 4 * layout.step_quads
+    # A stretch is the fewest whole steps that are also whole segments. Steps in which a segment ends are unrolled.
+    segment = layout.segment or layout.block
+    stretch = layout.block if layout.base3 else max(segment, step_columns)
+    steps = -(-stretch // step_columns)
+    inner_ends = {end // step_columns: end for end in range(segment, stretch, segment)}
 
     @inline
     def multiply(e: Emitter, a: Record, weights: Value, activations: Value, out: Value) -> None:
@@ -34,41 +39,55 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
         def whole_sum(cell: tuple[int, int]) -> Value:
             return sum((chain.total() for chain in sums[cell][1:]), sums[cell][0].total())
 
-        def segment(token: int, block: Value, index: int) -> Record:
-            return segment_at(e, rows[token] + segments, block * groups_per_block + index)
-
-        def open_group(block: Value, index: int) -> None:
+        def open_segment(index: Value) -> None:
             for (token, _), (first, *others) in sums.items():
-                first.start(segment(token, block, index).offset.spread(isa.lanes))
+                first.start(segment_at(e, rows[token] + segments, index).offset.spread(isa.lanes))
                 for chain in others:
                     chain.start(e.full(I32, 0))
 
-        def close_group(block: Value, index: int) -> None:
-            scales = weights + block * layout.block_bytes + index * layout.scale_bytes
+        def close_segment(index: Value, header: Value, column_in_block: Value) -> None:
+            scales = header + column_in_block // group * layout.scale_bytes
             for (token, panel), total in totals.items():
-                panel_scales, entry = scales + panel * layout.scale_bytes // isa.panels, segment(token, block, index)
-                total.value = add_group(e, layout, total.value, whole_sum((token, panel)), panel_scales, entry)
+                entry, panel_scales = (
+                    segment_at(e, rows[token] + segments, index),
+                    panel * layout.scale_bytes // isa.panels,
+                )
+                total.value = add_group(e, layout, total.value, whole_sum((token, panel)), scales + panel_scales, entry)
+
+        def step_quads(words: Value, column: Value) -> Iterator[int]:
+            """Adds one step's products, and gives way before each quad."""
+            e.prefetch(words + _PREFETCH_BYTES, step_bytes, level)
+            panels = [unpack_step(e, layout, words + panel * isa.vector_bytes) for panel in range(isa.panels)]
+            for quad, codes in enumerate(zip(*panels, strict=True)):
+                yield quad
+                for token, row in enumerate(rows):
+                    four = e.broadcast(I32, row + column + 4 * quad).view(I8)
+                    for panel in range(isa.panels):
+                        sums[token, panel][quad % chains].add(codes[panel], four)
+
+        def add_stretch(block: Value, number: Value) -> None:
+            header, start = weights + block * layout.block_bytes, number * stretch
+            words, column = header + layout.header_bytes + number * (steps * step_bytes), block * layout.block + start
+            index, done = block * (layout.block // segment) + number * (stretch // segment), 0
+            if group:
+                open_segment(index)
+            for special in (*inner_ends, steps):
+                if special > done:
+                    for step in e.range(special - done):
+                        list(step_quads(words + (step + done) * step_bytes, column + (step + done) * step_columns))
+                if end := inner_ends.get(special):
+                    for quad in step_quads(words + special * step_bytes, column + special * step_columns):
+                        if special * step_columns + 4 * quad == end:
+                            close_segment(index, header, start + (end - segment))
+                            open_segment(index := index + 1)
+                done = special + 1
+            if group:
+                close_segment(index, header, start + (stretch - segment))
 
         for block in e.range((a.columns + layout.block - 1) // layout.block):
-            header = weights + block * layout.block_bytes
-            e.prefetch(header + _PREFETCH_BYTES, layout.header_bytes, level)
-            if group:
-                open_group(block, 0)
-            for step in e.range(layout.steps):
-                words = header + layout.header_bytes + step * step_bytes
-                column = block * layout.block + step * (4 * layout.step_quads)
-                e.prefetch(words + _PREFETCH_BYTES, step_bytes, level)
-                panels = [unpack_step(e, layout, words + panel * isa.vector_bytes) for panel in range(isa.panels)]
-                for quad, codes in enumerate(zip(*panels, strict=True)):
-                    if groups_per_block == 2 and 4 * quad == group:
-                        close_group(block, 0)
-                        open_group(block, 1)
-                    for token, row in enumerate(rows):
-                        four = e.broadcast(I32, row + column + 4 * quad).view(I8)
-                        for panel in range(isa.panels):
-                            sums[token, panel][quad % chains].add(codes[panel], four)
-            if group:
-                close_group(block, groups_per_block - 1)
+            e.prefetch(weights + block * layout.block_bytes + _PREFETCH_BYTES, layout.header_bytes, level)
+            for number in e.range(layout.block // stretch):
+                add_stretch(block, number)
             for cell in cells:
                 for chain in sums[cell]:
                     chain.widen()

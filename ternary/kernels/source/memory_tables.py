@@ -18,16 +18,17 @@ from ternary.kernels.source.work import Kernel, Scratch
 
 _TABLES_AT_ONCE = 8  # 21 KB with AVX2, which leaves room in a 32 KB cache
 _ENTRIES = 81
-_PASSES = TERNARY_BLOCK // (4 * _TABLES_AT_ONCE)
+_PASS_COLUMNS = 4 * _TABLES_AT_ONCE
+_PASSES = TERNARY_BLOCK // _PASS_COLUMNS
 _ROWS_AT_ONCE = 2
 _VECTOR = 32  # the most bytes, on any CPU that uses this kernel
 
 _scratch = Scratch()
 _TABLES = _scratch.take(_TABLES_AT_ONCE * _ENTRIES * _VECTOR)  # [table][entry][token]
 _COLUMNS = _scratch.take(TERNARY_BLOCK * _VECTOR)  # [column][token], int16
-_TOKEN_SCALES = _scratch.take(2 * _VECTOR)
+_TOKEN_SCALES = _scratch.take(_PASSES * 2 * _VECTOR)  # [segment][token]
 _SQUARE = _scratch.take(4096)  # [token][row of a tile]
-_SCALES = _scratch.take(4 * PART_ROWS)  # [row]
+_SCALES = _scratch.take(_PASSES * 4 * PART_ROWS)  # [group][row]
 _INDICES = _scratch.take(_PASSES * PART_ROWS * _TABLES_AT_ONCE)  # [pass][row][table]
 _SUMS = _scratch.take(PART_ROWS * _VECTOR)  # [row][token], int16
 _TOTALS = _scratch.take(4 * PART_TOKENS * PART_ROWS)  # [token tile][row][token]
@@ -37,32 +38,45 @@ def _token_tile(isa: Isa) -> int:
     return 2 * isa.lanes
 
 
+def _bit_pairs(layout: Layout, e: Emitter, words: Value) -> list[Value]:
+    """A step's two words of two-bit codes."""
+    if not layout.binary:
+        return [e.load(I16, words + word * layout.word_bytes) for word in range(2)]
+    nibbles = [(e.load(I16, words) >> shift) & 0x0F0F for shift in (0, 4)]
+    pairs = [(x | (x << 2)) & 0x3333 for x in nibbles]
+    return [((x << 1) | (x << 2)) & 0xAAAA for x in pairs]
+
+
 def _prepare_weights(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
     """Turn each byte's four bit pairs into a base-3 number, and put each row's eight for a pass side by side."""
     isa = e.isa
     for tile in e.range(part.tiles):
         weights = a.weights + ((part.first_tile + tile) * part.blocks + block) * layout.block_bytes
         e.prefetch(weights + 3 * part.blocks * layout.block_bytes, layout.block_bytes, level=2)
-        for panel in range(isa.panels if layout.group else 0):
-            scales = e.load_floats("F16", weights + 2 * isa.lanes * panel)
-            e.store(part.work + _SCALES + tile * layout.word_bytes + panel * isa.vector_bytes, scales)
+        for group in range(layout.header_bytes // layout.scale_bytes):
+            for panel in range(isa.panels):
+                scales = e.load_floats("F16", weights + group * layout.scale_bytes + 2 * isa.lanes * panel)
+                row = tile * isa.tile + panel * isa.lanes
+                e.store(part.work + _SCALES + (row + group * PART_ROWS) * 4, scales)
         for step in e.range(_PASSES):
             out = part.work + _INDICES + (step * PART_ROWS + tile * isa.tile) * _TABLES_AT_ONCE
             for panel in range(isa.panels):
-                words = weights + layout.header_bytes + step * (2 * layout.word_bytes) + panel * isa.vector_bytes
-                packed = [e.load(I16, words + word * layout.word_bytes) for word in range(2)]
-                nibbles = [x - ((x >> 2) & 0x3333) for x in packed]
+                words = weights + layout.header_bytes + step * (layout.step_words * layout.word_bytes)
+                nibbles = [x - ((x >> 2) & 0x3333) for x in _bit_pairs(layout, e, words + panel * isa.vector_bytes)]
                 numbers = [(x - ((x >> 4) & 0x0F0F) * 7).view(I32) for x in nibbles]
                 for half, mixed in enumerate(e.interleave(numbers)):
                     e.store(out + (2 * panel + half) * isa.vector_bytes, mixed)
 
 
-def _prepare_tokens(e: Emitter, a: Record, work: Value, first: Value, block: Value, grouped: bool) -> None:
+def _prepare_tokens(layout: Layout, e: Emitter, a: Record, work: Value, first: Value, block: Value) -> None:
     """Transpose a tile of tokens. Each vector has one half of its tokens in even lanes and the other in odd lanes."""
     lanes, size, tokens = e.isa.lanes, e.isa.vector_bytes, _token_tile(e.isa)
-    for token in e.range(tokens * grouped):
-        segment = segment_at(e, a.input + (first + token) * a.input_stride + a.segments, block)
-        e.store(work + _TOKEN_SCALES + 4 * token, segment.scale)
+    if layout.group:
+        count = TERNARY_BLOCK // layout.segment
+        for token in e.range(tokens):
+            for index in range(count):
+                segment = segment_at(e, a.input + (first + token) * a.input_stride + a.segments, block * count + index)
+                e.store(work + _TOKEN_SCALES + (token + index * tokens) * 4, segment.scale)
     source, stride = a.input + first * a.input_stride + block * TERNARY_BLOCK, a.input_stride
     for piece in e.range(TERNARY_BLOCK // size):
         rows = [e.load(I32, source + token * stride + piece * size) for token in range(tokens)]
@@ -93,15 +107,17 @@ def _add_pass(layout: Layout, e: Emitter, part: Part, step: Value, totals: Value
             for table in range(_TABLES_AT_ONCE):
                 sums += e.load(I16, work + _TABLES + table * _ENTRIES * size + e.scaled_byte(indices, table, size))
             if last:
-                _add_to_totals(layout, e, work, sums, totals + row * (2 * size), row)
+                _add_to_totals(layout, e, work, sums, totals + row * (2 * size), row, step)
             else:
                 e.store(work + _SUMS + row * size, sums)
 
 
-def _add_to_totals(layout: Layout, e: Emitter, work: Value, sums: Value, out: Value, row: Value) -> None:
+def _add_to_totals(layout: Layout, e: Emitter, work: Value, sums: Value, out: Value, row: Value, step: Value) -> None:
     for offset, whole in zip((0, e.isa.vector_bytes), e.split_words(sums), strict=True):
         if layout.group:
-            scale = e.scalar(F32, work + _SCALES + 4 * row) * e.load(F32, work + _TOKEN_SCALES + offset)
+            group, segment = (step // (columns // _PASS_COLUMNS) for columns in (layout.group, layout.segment))
+            token_scales = e.load(F32, work + _TOKEN_SCALES + segment * (2 * e.isa.vector_bytes) + offset)
+            scale = e.scalar(F32, work + _SCALES + (group * PART_ROWS + row) * 4) * token_scales
             e.store(out + offset, e.fma(whole.to(F32), scale, e.load(F32, out + offset)))
         else:
             e.store(out + offset, e.load(I32, out + offset) + whole)
@@ -113,16 +129,19 @@ def _totals(e: Emitter, part: Part, token_tile: Value) -> Value:
 
 def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
     tokens, size = _token_tile(e.isa), e.isa.vector_bytes
+    passes = (layout.segment or TERNARY_BLOCK) // _PASS_COLUMNS
     _prepare_weights(layout, e, a, part, block)
     for index in e.range(part.tokens // tokens):
         totals = _totals(e, part, index)
         for vector in e.range(block.equals(0).choose((_totals(e, part, index + 1) - totals) // size, 0)):
             e.store(totals + vector * size, e.full(I32, 0))
-        _prepare_tokens(e, a, part.work, part.first_token + index * tokens, block, bool(layout.group))
-        _add_pass(layout, e, part, e.constant(I64, 0), totals, first=True, last=False)
-        for step in e.range(_PASSES - 2):
-            _add_pass(layout, e, part, step + 1, totals, first=False, last=False)
-        _add_pass(layout, e, part, e.constant(I64, _PASSES - 1), totals, first=False, last=True)
+        _prepare_tokens(layout, e, a, part.work, part.first_token + index * tokens, block)
+        for segment in e.range(_PASSES // passes):
+            _add_pass(layout, e, part, segment * passes, totals, first=True, last=passes == 1)
+            if passes > 1:
+                for step in e.range(passes - 2):
+                    _add_pass(layout, e, part, segment * passes + step + 1, totals, first=False, last=False)
+                _add_pass(layout, e, part, segment * passes + (passes - 1), totals, first=False, last=True)
 
 
 def _write_part(layout: Layout, e: Emitter, a: Record, part: Part) -> None:

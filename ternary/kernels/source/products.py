@@ -22,6 +22,11 @@ def unpack_step(e: Emitter, layout: Layout, address: Value) -> Iterator[Value]:
         yield from (e.bit_field(pairs, 2 * place, 2) for place in range(4))
         yield (packed - low) & 3  # 0, 81 and 162 end in 0, 1 and 2
         return
+    if layout.binary:
+        packed = e.load(I8, address)
+        yield (packed + packed) & 2
+        yield from (e.shift_bytes(packed, place) & 2 for place in range(STEP_QUADS - 1))
+        return
     for quad in range(STEP_QUADS):
         codes, bits = None, 0  # a plane takes as many words as it has bits, so `bits` counts both
         for width in layout.planes:

@@ -155,13 +155,13 @@ class Emitter:
 
     # Bytes and tables
 
+    def shift_bytes(self, packed: Value, shift: int) -> Value:
+        """To the right. Mask the result: x86 cannot shift bytes, so a neighbour's bits come in."""
+        return packed >> shift if self._has("neon") else (packed.view(I16) >> shift).view(I8)
+
     def bit_field(self, packed: Value, shift: int, width: int) -> Value:
         """Some bits of each byte."""
-        if width == 8:
-            return packed
-        if self._has("neon"):
-            return (packed >> shift) & (2**width - 1)
-        return (packed.view(I16) >> shift).view(I8) & (2**width - 1)  # x86 cannot shift bytes
+        return packed if width == 8 else self.shift_bytes(packed, shift) & (2**width - 1)
 
     def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
         entries = [*table, *[0] * (128 - len(table))]
@@ -225,7 +225,7 @@ class ByteSum:
 
     def add(self, codes: Value, activations: Value) -> None:
         e, wide = self._e, self._wide
-        if e.isa.unsigned_dot or e._has("dotprod"):
+        if e.isa.has_dot:
             x86 = f"llvm.x86.avx512.vpdpbusd.{8 * e.isa.vector_bytes}"
             name = x86 if e.isa.unsigned_dot else "llvm.aarch64.neon.sdot.v4i32.v16i8"
             wide.value = e._intrinsic(name, wide.value.raw.type, wide.value, codes, activations)

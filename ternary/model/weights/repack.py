@@ -7,10 +7,10 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from ggufio import Codes
+from ggufio import Codes, TensorType
 from ggufio.types import round_up
 from ternary.kernels.isa import Isa
-from ternary.kernels.layout import TERNARY_BLOCK, Layout, PackedMatrix
+from ternary.kernels.layout import FINE_INPUT, TERNARY_BLOCK, Layout, PackedMatrix
 from ternary.model.tensors import StoredMatrix
 from ternary.model.weights.image import Image
 
@@ -23,14 +23,23 @@ def layouts(matrix: StoredMatrix, isa: Isa, bitnet: bool) -> Iterator[Layout]:
     if not kind.group:
         yield Layout(isa, kind.levels, kind.zero, 0)
         return
-    if kind.levels <= 4 and kind.zero == 1 and not kind.has_mins:
+    # Outliers crush their neighbours under a shared scale, unless training or a rotation has dealt with them.
+    # The TQ types keep llama.cpp's one scale for 256, as all types keep its answers.
+    fine = not bitnet and not matrix.rotation and FINE_INPUT < kind.group < TERNARY_BLOCK
+    if _is_binary(kind) or (kind.levels <= 4 and kind.zero == 1 and not kind.has_mins):
         # Whole-row scales go with whole-token activation scales, which only BitNet's training makes safe.
-        if bitnet:
+        if bitnet and not _is_binary(kind):
             yield Layout(isa, 3, 1, 0)
-        if kind.group == TERNARY_BLOCK:
-            yield Layout(isa, 3, 1, TERNARY_BLOCK, half_scales=True)
+        if matrix.shape[1] % TERNARY_BLOCK == 0:
+            for group in dict.fromkeys([max(kind.group, 128), kind.group]):  # Q2_0's scales may come in equal pairs
+                yield Layout(isa, 3, 1, group, half_scales=True, fine_input=fine, binary=_is_binary(kind))
+    levels = 4 if kind.levels == 3 else kind.levels  # whose blocks are no longer than a group
     for half_scales in (True, False):
-        yield Layout(isa, kind.levels, kind.zero, min(kind.group, 128), half_scales, kind.has_mins)
+        yield Layout(isa, levels, kind.zero, min(kind.group, 128), half_scales, kind.has_mins, fine)
+
+
+def _is_binary(kind: TensorType) -> bool:
+    return kind.name == "Q1_0"
 
 
 def likely_layouts(matrix: StoredMatrix, isa: Isa, bitnet: bool) -> Iterator[Layout]:
@@ -96,18 +105,30 @@ def _scale_bytes(rows: int) -> int:
 def _fitted_codes(matrix: StoredMatrix, layout: Layout, start: int, stop: int) -> Codes | None:
     kind = matrix.tensor.type
     codes, scales, mins = matrix.codes(start, stop)
+    if layout.binary:  # the file's codes 0 and 1 stand for the minimum and its negative
+        codes, scales, mins = codes + codes, scales / 2, None
     if layout.levels < kind.levels and codes.max() >= layout.levels:
         return None
-    if kind.group and not layout.group:
-        # Quantizers give a block of zeros the scale zero.
-        common = np.take_along_axis(scales, np.abs(scales).argmax(axis=1, keepdims=True), axis=1)
-        if not ((scales == common) | (scales == 0)).all():
+    if kind.group and (layout.group or matrix.shape[1]) > kind.group:
+        joined = _joined_scales(codes, scales, (layout.group or matrix.shape[1]) // kind.group, kind.zero)
+        if joined is None:
             return None
-        codes.reshape(*scales.shape, -1)[scales == 0] = kind.zero
-        return Codes(codes, common)
-    if layout.group < kind.group:
+        scales = joined
+    elif layout.group and layout.group < kind.group:
         scales = scales.repeat(kind.group // layout.group, axis=1)
     with np.errstate(over="ignore"):
         if layout.half_scales and any(x is not None and (x.astype(np.float16) != x).any() for x in (scales, mins)):
             return None
     return Codes(codes, scales, mins)
+
+
+def _joined_scales(codes: np.ndarray, scales: np.ndarray, count: int, zero: int) -> np.ndarray | None:
+    """One scale for each `count` groups, if they agree. Quantizers give a group of zeros the scale zero."""
+    runs = scales.reshape(len(scales), -1, count)
+    if (runs == runs[..., :1]).all():
+        return runs[..., 0]
+    common = np.take_along_axis(runs, np.abs(runs).argmax(axis=2, keepdims=True), axis=2)
+    if not ((runs == common) | (runs == 0)).all():
+        return None
+    codes.reshape(*scales.shape, -1)[scales == 0] = zero
+    return common[..., 0]

@@ -1,0 +1,60 @@
+"""The AVX-512 and AVX-VNNI paths on a CPU that lacks them, which qemu cannot provide: `pytest --emulate`.
+
+The kernels are built as for those paths, but their three special instructions are spelled out, and LLVM splits the
+wide vectors. That checks everything except the instructions themselves.
+"""
+
+from dataclasses import replace
+
+from llvmlite import ir
+
+from ternary.kernels import isa as isas
+from ternary.kernels import loader
+from ternary.kernels.source import compiler
+from ternary.kernels.source.values import I8, I16, I32, I64, Value, size_of
+from ternary.kernels.source.vector import Emitter
+from ternary.kernels.target import target_options
+
+SUFFIX = "-emulated"
+
+
+def _dot(e, total, codes, activations):
+    products = (codes.view(I8).to(I32) & 255) * activations.view(I8).to(I32)
+    return sum((products.shuffle(range(byte, products.lanes, 4)) for byte in range(4)), total)
+
+
+def _look_up(e, tables, index):
+    with e.builder.goto_entry_block():
+        room = e.builder.alloca(ir.ArrayType(I8, 192))
+    table, size = Value(e.builder, e.builder.ptrtoint(room, I64)), size_of(index.kind)
+    for offset, vector in [*zip((0, 64), tables, strict=False), (128, index)]:
+        e.store(table + offset, vector)
+    for lane in e.range(index.lanes):
+        entry = e.scalar(index.kind, table + 128 + lane * size).to(I64) & (len(tables) * index.lanes - 1)
+        e.store(table + 128 + lane * size, e.scalar(index.kind, table + entry * size))
+    return e.load(index.kind, table + 128)
+
+
+_INSTRUCTIONS = {
+    "llvm.x86.avx512.vpdpbusd.256": _dot,
+    "llvm.x86.avx512.vpdpbusd.512": _dot,
+    "llvm.x86.avx512.vpermi2var.qi.512": lambda e, low, index, high: _look_up(e, [low, high], index),
+    "llvm.x86.avx512.permvar.hi.512": lambda e, table, index: _look_up(e, [table.view(I16)], index),
+}
+
+
+def install():
+    """Adds the missing paths to those that are available, after the real ones."""
+    real, intrinsic, pinned = isas.available(), Emitter._intrinsic, Emitter.pinned
+    missing = [isa for isa in isas.ALL if isa.unsigned_dot and all(isa.features != own.features for own in real)]
+    isas.available = lambda: (*real, *(replace(isa, name=isa.name + SUFFIX) for isa in missing))
+
+    def spelled_out(e, name, result, *arguments):
+        if e.isa.name.endswith(SUFFIX) and name in _INSTRUCTIONS:
+            return _INSTRUCTIONS[name](e, *arguments)
+        return intrinsic(e, name, result, *arguments)
+
+    Emitter._intrinsic = spelled_out
+    Emitter.pinned = lambda e, value: value if e.isa.name.endswith(SUFFIX) else pinned(e, value)
+    for module in (loader, compiler):
+        module.target_options = lambda isa: target_options(real[0] if isa.name.endswith(SUFFIX) else isa)
