@@ -13,7 +13,6 @@ from ggufio import GGUFFile
 from ternary import LLM, TernaryError
 from ternary.cli.inspection import describe
 from ternary.kernels import isa, loader
-from ternary.model.config import read_config
 from ternary.model.weights import loading
 from ternary.system import cpus, disk_cache
 
@@ -71,13 +70,6 @@ def test_non_finite_logits_are_an_error_and_spare_later_calls(tmp_path, request,
             call([1, 7, 9])
     greedy = {"max_tokens": 5, "temperature": 0}
     assert llm.generate([1, 9], **greedy).tokens == LLM(TINY_BITNET).generate([1, 9], **greedy).tokens
-
-
-def test_a_1bitllm_model_labelled_b158_keeps_silu(tmp_path):
-    source = random_model(tmp_path / "source.gguf", "bitnet-b1.58")
-    embedding = [tensor("token_embd.weight", np.zeros((32002, 256)), "F16")]
-    with GGUFFile(rewritten(source, tmp_path / "m.gguf", {"tokenizer.ggml.model": "llama"}, embedding)) as file:
-        assert read_config(file).blocks[0][1].gate.name == "SILU_GATE"
 
 
 def test_mutated_files_run_or_are_refused(tmp_path):

@@ -1,7 +1,7 @@
 """What a model file holds and whether it can run, found without loading it."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from ggufio import GGUFFile
@@ -54,13 +54,23 @@ def _verdict(file: GGUFFile) -> dict[str, Any]:
             context = min(config.context, DEFAULT_CONTEXT)
             memory = {
                 "weights_bytes": resident_bytes(file, config, isa.choose()),
-                "kv_cache_bytes": config.memory_bytes(context),
+                "kv_cache_bytes": config.memory_bytes(context) - config.memory_bytes(0),
+                "state_bytes": config.memory_bytes(0),
+                "checkpoint_bytes": config.checkpoint_bytes(),
                 "context": context,
             }
     except TernaryError as error:
-        return {"can_run": False, "problem": str(error), "repairs": [], "memory": None}
+        return {"can_run": False, "problem": str(error), "repairs": [], "memory": None, "layers": {}, "rotation": None}
     repairs = [*config.repairs, *([*tokenizer.repairs, *template_repairs(file.metadata)] if tokenizer else [])]
-    return {"can_run": True, "problem": None, "repairs": repairs, "memory": memory}
+    blocks = [rotation.block for rotation in config.rotations.values()]
+    return {
+        "can_run": True,
+        "problem": None,
+        "repairs": repairs,
+        "memory": memory,
+        "layers": dict(Counter(layer.kind for _, layer in config.layers())),
+        "rotation": {"block": blocks[0], "tensors": len(blocks)} if blocks else None,
+    }
 
 
 def _plain(value: object) -> object:

@@ -8,6 +8,8 @@ import numpy as np
 from ggufio import StringArray
 from ternary.errors import TernaryError
 
+_WAY_ON = "--ignore-key (ignore_keys) reads the file as if it lacked a key"
+
 
 class Keys:
     def __init__(self, metadata: Mapping[str, Any], prefix: str) -> None:
@@ -77,11 +79,11 @@ class Keys:
         for key in self._unread:
             raise TernaryError(
                 f"the file's key {(self.prefix + key)[:100]!r} is not supported, and may change the model's answers; "
-                "to run without it, name it in --ignore-key (ignore_keys)"
+                + _WAY_ON
             )
 
     def refusal(self, key: str, expected: str) -> TernaryError:
         if key not in self._values:
             return TernaryError(f"the file's metadata lacks {self.prefix}{key}")
         found = " ".join(repr(self._values[key]).split())[:60]
-        return TernaryError(f"{self.prefix}{key} is {found}, but only {expected} is supported")
+        return TernaryError(f"{self.prefix}{key} is {found}, but only {expected} is supported; {_WAY_ON}")

@@ -56,6 +56,7 @@ class Attention(Layer):
     head_norms: bool = False  # on each query and key head, before RoPE
     sub_norm: bool = False  # BitNet's, before the last matrix
 
+    kind: ClassVar = "attention"
     merged: ClassVar = {"attn_qkv": ("attn_q", "attn_k", "attn_v")}
 
     def matrices(self) -> Shapes:

@@ -73,6 +73,7 @@ class Tail(NamedTuple):
 class Layer(ABC):
     """Describes a layer that adds to the residual stream. Blocks that share a description share its buffers."""
 
+    kind: ClassVar[str]
     merged: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # tensors that some files stack from several matrices' rows
 
     @abstractmethod

@@ -26,6 +26,7 @@ class Delta(Layer):
     shape: DeltaShape  # G query and key heads and V value heads, of size d
     grouped_if_rotated: bool  # a rotated `ssm_out` takes the heads of one key head side by side
 
+    kind: ClassVar = "delta"
     merged: ClassVar = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
     def matrices(self) -> Shapes:

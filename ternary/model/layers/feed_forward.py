@@ -1,6 +1,7 @@
 """The gated feed-forward layer."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class FeedForward(Layer):
     gate: Combine
     norm_name: str = "ffn_norm"
     sub_norm: bool = False  # BitNet's, before the last matrix
+
+    kind: ClassVar = "feed-forward"
 
     def matrices(self) -> Shapes:
         widening = (self.units, self.width)
