@@ -78,18 +78,14 @@ class TernaryLM(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is left open, to be continued."""
         if add_generation_prompt:
-            return self._render(chat_history, True)
+            return self.llm.loaded.chat_template.render(chat_history)
         *earlier, last = chat_history
-        marked = self._render([*earlier, {**last, "content": f"{last['content']}{_CUT_HERE} "}], False)
+        messages = [*earlier, {**last, "content": f"{last['content']}{_CUT_HERE} "}]
+        marked = self.llm.loaded.chat_template.render(messages, add_generation_prompt=False)
         text, found, rest = marked.rpartition(_CUT_HERE)
         if not found:
             raise TernaryError("the chat template leaves out the last message, so it cannot be continued")
         return text if rest.startswith(" ") else text.rstrip()  # as the template trimmed the mark's space
-
-    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
-        template = self.llm.loaded.chat_template
-        variables = {**template._variables, "messages": messages, "add_generation_prompt": add_generation_prompt}
-        return template._template.render(variables, lambda start: None)
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, **_: Any

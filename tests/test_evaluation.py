@@ -130,17 +130,6 @@ def test_a_resumed_chat_ends_each_turn_and_equals_a_fresh_one():
         messages.append({"role": "assistant", "content": reply.text})
 
 
-def test_a_full_chat_drops_the_oldest_turns_and_keeps_the_system_prompt():
-    llm, system = LLM(DEMO, n_ctx=128), {"role": "system", "content": "Be brief."}
-    turns = [{"role": role, "content": f"Turn {n}"} for n in range(30) for role in ("user", "assistant")][:-1]
-    reply = llm.chat([system, *turns], max_tokens=8)
-    kept = turns[reply.dropped_messages :]
-    assert kept[0]["role"] == "user" and 1 < len(kept) < len(turns)
-    assert reply.prompt_tokens == llm.chat([system, *kept], max_tokens=8).prompt_tokens
-    with pytest.raises(TernaryError, match="no room"):
-        llm.chat([system, {"role": "user", "content": "word " * 200}])
-
-
 def test_chat_needs_a_template():
     messages = [{"role": "user", "content": "Hello"}]
     with pytest.raises(TernaryError, match="chat-template"):

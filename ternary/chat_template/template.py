@@ -92,6 +92,11 @@ class ChatTemplate:
         check_count(len(ids), limit)
         return ids
 
+    def render(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True) -> str:
+        """The conversation as text. Unlike in `encode`'s ids, a control token that a message spells looks like any."""
+        variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
+        return self._template.render({**variables, "messages": _check_messages(messages, None)}, lambda start: None)
+
     def _parts(self, messages: list[dict[str, Any]], variables: dict[str, Any], limit: int | None) -> Iterable[Part]:
         """Renders with stand-ins for the characters that start and end control tokens and markup.
 

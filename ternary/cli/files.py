@@ -41,9 +41,16 @@ def inspect(model: str, as_json: bool, **layout: Any) -> None:
             for name, kind in report["types"].items()
         ),
     ]
+    lines.append(("layers", ", ".join(f"{count} {kind}" for kind, count in report["layers"].items())))
+    if rotation := report["rotation"]:
+        lines.append(("rotation", f"{rotation['tensors']} tensors, in blocks of {rotation['block']}"))
     if memory := report["memory"]:
-        weights, cache = (f"{memory[key] / 1e6:,.0f} MB" for key in ("weights_bytes", "kv_cache_bytes"))
+        weights, cache, state, checkpoints = (
+            f"{memory[f'{part}_bytes'] / 1e6:,.0f} MB" for part in ("weights", "kv_cache", "state", "checkpoint")
+        )
         lines.append(("memory", f"{weights} of weights, and {cache} for a full context of {memory['context']}"))
+        if memory["state_bytes"]:
+            lines.append(("", f"{state} of recurrent state for a sequence, and up to {checkpoints} of checkpoints"))
     lines += [("put right", repair) for repair in report["repairs"]]
     lines.append(("can run", "yes" if report["can_run"] else f"no: {report['problem']}"))
     for label, value in lines:

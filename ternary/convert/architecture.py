@@ -9,8 +9,10 @@ import numpy as np
 from ternary.convert.settings import Settings
 from ternary.convert.tensor_names import checkpoint_name
 from ternary.errors import TernaryError
+from ternary.model.architectures import ACTIVATION_KEY
 
 _GGUF_NAMES = {"llama": "llama", "bitnet": "bitnet", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_BITNET_GATES = {"bitnet": "silu", "bitnet-b1.58": "relu2"}
 _HEAD_SIZES = {"qwen3": 128, "qwen35": 256}
 
 
@@ -58,7 +60,7 @@ class CheckpointConfig:
         model_type = config.choice("model_type", list(_GGUF_NAMES))
         activation = config.get("hidden_act", str, "relu2" if model_type == "bitnet" else "silu")
         if has_sub_norms and model_type in ("llama", "bitnet"):
-            name = {"silu": "bitnet", "relu2": "bitnet-b1.58"}.get(activation)
+            name = next((label for label, gate in _BITNET_GATES.items() if gate == activation), None)
         elif model_type == "bitnet":
             raise TernaryError("the checkpoint lacks the tensor model.layers.0.self_attn.attn_sub_norm.weight")
         else:
@@ -84,8 +86,11 @@ class CheckpointConfig:
             "rope.freq_base": self._rope_base,
             **{f"rope.scaling.{key}": value for key, value in self._scaling_keys().items()},
             **(self._delta_keys() if self.name == "qwen35" else {}),
+            **({ACTIVATION_KEY: _BITNET_GATES[self.name]} if self.name in _BITNET_GATES else {}),
         }
-        return {"general.architecture": self.name} | {f"{self.name}.{key}": value for key, value in keys.items()}
+        return {"general.architecture": self.name, "general.type": "model"} | {
+            f"{self.name}.{key}": value for key, value in keys.items()
+        }
 
     def _delta_keys(self) -> dict[str, Any]:
         config = self._config

@@ -99,4 +99,5 @@ def _read_gguf(file: GGUFFile) -> SourceModel:
         for t in file.tensors.values()
     ]
     is_bitnet = any(tensor.type.levels and not tensor.type.group for tensor in file.tensors.values())
-    return SourceModel(file.metadata | {BITNET_KEY: True} if is_bitnet else file.metadata, weights, file.value_types)
+    marks = {BITNET_KEY: True, "general.type": "model"} if is_bitnet and BITNET_KEY not in file.metadata else {}
+    return SourceModel(marks | file.metadata, weights, file.value_types)

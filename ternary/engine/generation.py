@@ -55,7 +55,7 @@ class Generation:
         assert limit is not None
         self._end = int(min(len(prompt) + limit, context))
         self._end_reason: FinishReason = "length" if len(prompt) + limit <= context else "context"
-        self._tokenizer, self._stop_ids = tokenizer, tokenizer.stop_ids if tokenizer else frozenset[int]()
+        self._tokenizer, self.stop_ids = tokenizer, tokenizer.stop_ids if tokenizer else frozenset[int]()
         self._detector = None if options.on_loop == "off" else LoopDetector(prompt)
         self._drafter = Drafter() if options.draft else None
         self._sampler = Sampler(options, vocabulary, self._piece if tokenizer else None, self._first_stages())
@@ -100,7 +100,7 @@ class Generation:
             raise TernaryError(f"a sampling stage chose token {token}, which the model does not have")
         self._last_pick, self._picks = time.perf_counter(), self._picks + 1
         self._first_pick = self._first_pick or self._last_pick
-        if token in self._stop_ids and not self._options.ignore_eos:
+        if token in self.stop_ids and not self._options.ignore_eos:
             self._finish("eos")
         else:
             if logprobs is not None:
@@ -130,8 +130,8 @@ class Generation:
 
     def _first_stages(self) -> list[Stage]:
         stages: list[Stage] = []
-        if self._options.ignore_eos and self._stop_ids:
-            stages.append(LogitBias(dict.fromkeys(self._stop_ids, -math.inf)))
+        if self._options.ignore_eos and self.stop_ids:
+            stages.append(LogitBias(dict.fromkeys(self.stop_ids, -math.inf)))
         if self._detector and self._options.on_loop == "escape":
             stages.append(Escape(self._detector, self._piece if self._tokenizer else None))
         return stages

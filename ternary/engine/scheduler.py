@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ternary.engine.generation import Generation
+from ternary.engine.marks import likely_forks
 from ternary.model.graph import BATCH_TOKENS, Feed, Model
 from ternary.model.head import Head
 from ternary.model.state import SequenceState
@@ -107,27 +108,26 @@ class Scheduler:
         scope = generation.cache_scope if generation.reuses_prefix else generation
         known = generation.history[:-1]  # the last token has to run, to give logits
         try:
-            shared = {
-                state: state.resumable(state.shared_prefix(known))
-                for state, owner in self._scopes.items()
-                if owner == scope or not state.tokens
-            }
-            source = max(shared, key=shared.__getitem__, default=None)
-            request.running[generation] = state = self._take_state(shared)
+            own = (state for state, owner in self._scopes.items() if owner == scope or not state.tokens)
+            shared = {state: state.shared_prefix(known) for state in own}
+            reusable = {state: state.resumable(length) for state, length in shared.items()}
+            source = max(reusable, key=reusable.__getitem__, default=None)
+            request.running[generation] = state = self._take_state(reusable)
             self._scopes[state] = scope
-            length = shared[source] if source else 0
-            state.fork(source if source and shared.get(state) != length else state, length)
-            generation.begin(len(state.tokens))
+            length = reusable[source] if source else 0
+            state.fork(source if source and reusable.get(state) != length else state, length)
+            state.marks = likely_forks(generation.prompt, length, max(shared.values(), default=0), generation.stop_ids)
+            generation.begin(length)
         except Exception as error:
             generation.fail(error)
 
-    def _take_state(self, shared: dict[SequenceState, int]) -> SequenceState:
+    def _take_state(self, reusable: dict[SequenceState, int]) -> SequenceState:
         """The scope's own idle state that loses least, so that memory follows the most sequences that ran at once.
 
         Another scope's is taken last, and by age alone: a choice by its tokens would tell something about them.
         """
-        if own := [state for state in self._idle if state in shared]:
-            state = min(own, key=lambda state: (len(state.tokens) - shared[state], -shared[state]))
+        if own := [state for state in self._idle if state in reusable]:
+            state = min(own, key=lambda state: (len(state.tokens) - reusable[state], -reusable[state]))
             self._idle.remove(state)
             return state
         return self._model.new_state() if len(self._scopes) < self._slots else self._idle.pop(0)

@@ -153,7 +153,7 @@ def _settle_bitnet_gate(metadata: Mapping[str, Any], keys: Keys, name: str, voca
     if name != "bitnet" and vocabulary == 32002 and str(metadata.get("tokenizer.ggml.model")) == "llama":
         keys.assume(ACTIVATION_KEY, "silu")
         return (f"a 1bitLLM model labelled {name} runs with its own SiLU gate",)
-    # Our own converter labels a checkpoint by the gate in its config.json.
+    # Version 0.1 of our converter labelled a checkpoint by its gate, and wrote no general.type.
     is_ours = metadata.get(BITNET_KEY) is True and "attention.key_length" in keys and "general.type" not in metadata
     if name == "bitnet" and not is_ours and _has_llama3_vocabulary(metadata, vocabulary):
         keys.assume(ACTIVATION_KEY, "relu2")

@@ -15,7 +15,7 @@ from ternary.errors import TernaryError
 PREFIX = "hf:"
 _CHECKPOINT_FILE = re.compile(
     r"(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|added_tokens\.json|special_tokens_map\.json"
-    r"|chat_template\.(jinja|json)|model.*\.safetensors(\.index\.json)?"
+    r"|chat_template\.(jinja|json)|hadamard_packing\.json|model.*\.safetensors(\.index\.json)?"
 )
 _MOST_LISTED = 30
 _LISTING = "ternary-files.json"  # in the repository's cache folder: all its files, to choose from when offline

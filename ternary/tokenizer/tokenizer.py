@@ -191,10 +191,10 @@ def _check_text(text: str) -> None:
 
 
 def _is_2b4t(metadata: Metadata, vocabulary: Vocabulary) -> bool:
-    """BitNet-b1.58-2B-4T's architecture, with its markers."""
+    """One of the labels that BitNet-b1.58-2B-4T goes by, with its markers."""
     architecture = metadata.get("general.architecture")
-    is_b158 = isinstance(architecture, str) and architecture in ("bitnet-b1.58", "bitnet-25")
-    return is_b158 and b"<|begin_of_text|>" in vocabulary.ids and b"<|eot_id|>" in vocabulary.ids
+    is_bitnet = isinstance(architecture, str) and architecture.startswith("bitnet")
+    return is_bitnet and b"<|begin_of_text|>" in vocabulary.ids and b"<|eot_id|>" in vocabulary.ids
 
 
 def _is_llama3(vocabulary: Vocabulary) -> bool:

@@ -30,12 +30,13 @@ def layouts(matrix: StoredMatrix, isa: Isa, bitnet: bool) -> Iterator[Layout]:
         # Whole-row scales go with whole-token activation scales, which only BitNet's training makes safe.
         if bitnet and not _is_binary(kind):
             yield Layout(isa, 3, 1, 0)
-        if matrix.shape[1] % TERNARY_BLOCK == 0:
-            for group in dict.fromkeys([max(kind.group, 128), kind.group]):  # Q2_0's scales may come in equal pairs
+        for group in dict.fromkeys([max(kind.group, 128), kind.group]):  # Q2_0's scales may come in equal pairs
+            if matrix.shape[1] % TERNARY_BLOCK == 0:
                 yield Layout(isa, 3, 1, group, half_scales=True, fine_input=fine, binary=_is_binary(kind))
-    levels = 4 if kind.levels == 3 else kind.levels  # whose blocks are no longer than a group
+            elif matrix.shape[1] % group == 0 and not _is_binary(kind):  # with four levels, a block is one group
+                yield Layout(isa, 4, 1, group, half_scales=True, fine_input=fine)
     for half_scales in (True, False):
-        yield Layout(isa, levels, kind.zero, min(kind.group, 128), half_scales, kind.has_mins, fine)
+        yield Layout(isa, kind.levels, kind.zero, min(kind.group, 128), half_scales, kind.has_mins, fine)
 
 
 def _is_binary(kind: TensorType) -> bool:
