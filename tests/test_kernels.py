@@ -213,8 +213,8 @@ def test_a_path_uses_its_own_instructions_and_no_better_ones(pool):
 
     if pool.isa.name not in INSTRUCTIONS:
         pytest.skip("the path is emulated")
-    wanted, forbidden = INSTRUCTIONS[pool.isa.name]
-    assembly = compile_kernel("dot", pool.isa, {"layout": Layout(pool.isa, **TERNARY)}).get_asm_str()
+    (wanted, forbidden), layout = INSTRUCTIONS[pool.isa.name], Layout(pool.isa, **TERNARY)
+    assembly = compile_kernel(layout.kernel, pool.isa, {"layout": layout}).get_asm_str()
     assert re.search(wanted, assembly) and not re.search(forbidden, assembly)
     assert ("sdot" in assembly) == ("dotprod" in pool.isa.features)
     assert ("vpermt2b" in assembly or "vpermi2b" in assembly) == pool.isa.byte_tables

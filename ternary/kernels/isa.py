@@ -46,6 +46,11 @@ class Isa:
         return self.unsigned_dot or "dotprod" in self.features
 
     @property
+    def prefers_shuffles(self) -> bool:
+        """Whether looking trits up by byte shuffles beats multiplying them."""
+        return "avx2" in self.features and not self.has_dot
+
+    @property
     def byte_tables(self) -> bool:
         """Whether one instruction looks bytes up in a table of 128."""
         return "avx512vbmi" in self.features

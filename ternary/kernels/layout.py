@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufio.types import round_up
-from ternary.kernels import memory
+from ternary.kernels import memory, triples
 from ternary.kernels.isa import Isa
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
@@ -45,6 +45,15 @@ class Layout:
     def base3(self) -> bool:
         """Five codes to a byte, where unpacking them keeps up with memory."""
         return self.levels == 3 and self.isa.byte_tables and not self.binary and self._has_long_segments
+
+    @property
+    def triples(self) -> bool:
+        """A block's codes are not words, but as `triples.py` describes."""
+        return self.levels == 3 and self.isa.prefers_shuffles and not self.binary and self._has_long_segments
+
+    @property
+    def kernel(self) -> str:
+        return "shuffle_tables" if self.triples else "dot"
 
     @property
     def table_kernel(self) -> str | None:
@@ -101,7 +110,9 @@ class Layout:
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + self.steps * self.step_words * self.word_bytes
+        return self.header_bytes + (
+            triples.BLOCK_BYTES if self.triples else self.steps * self.step_words * self.word_bytes
+        )
 
     def size(self, rows: int, columns: int) -> int:
         return -(-rows // self.isa.tile) * -(-columns // self.block) * self.block_bytes
@@ -115,6 +126,9 @@ class Layout:
             parts = [self._by_tile(x, blocks, self.block // self.group) for x in (scales, mins) if x is not None]
             header = np.concatenate(parts, axis=2).astype(dtype, order="C")
             target[..., : self.header_bytes] = header.reshape(tiles, blocks, -1).view(np.uint8)
+        if self.triples:
+            padded = _padded(codes, tiles * self.isa.tile, blocks * self.block, self.zero)
+            return triples.pack(padded, target[..., self.header_bytes :])
         if self.signed:
             codes = codes - np.uint8(self.zero)
         codes = _padded(codes, len(codes), blocks * self.block)
@@ -193,10 +207,10 @@ class DenseMatrix:
 Matrix = PackedMatrix | DenseMatrix
 
 
-def _padded(values: np.ndarray, rows: int, columns: int) -> np.ndarray:
+def _padded(values: np.ndarray, rows: int, columns: int, filler: int = 0) -> np.ndarray:
     if values.shape == (rows, columns):
         return values
-    return np.pad(values, ((0, rows - values.shape[0]), (0, columns - values.shape[1])))
+    return np.pad(values, ((0, rows - values.shape[0]), (0, columns - values.shape[1])), constant_values=filler)
 
 
 def _from_digits(digits: np.ndarray, radix: int) -> np.ndarray:

@@ -119,7 +119,7 @@ def _multiply_bytes(
     assert not layout.group or matrix.columns % layout.block == 0  # padding would have no activation scales
     assert matrix.nbytes >= layout.size(matrix.rows, matrix.columns)
     program.add(
-        Call("dot", {"layout": layout}, layout.table_kernel),
+        Call(layout.kernel, {"layout": layout}, layout.table_kernel),
         [product.out],
         **_product_arguments(program, rounded, product),
         row_scales=matrix.row_scales,

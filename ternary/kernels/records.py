@@ -80,6 +80,7 @@ ARGUMENTS = {
     "hadamard": _record(f"{_ROW} signs"),
     "quantize": _record(f"{_ROW} norm signs segments zero", "epsilon"),
     "dot": _PACKED,
+    "shuffle_tables": _PACKED,
     "register_tables": _PACKED,
     "memory_tables": _PACKED,
     "dense": _record(f"{_PRODUCT} picks read file file_offset", "scale"),

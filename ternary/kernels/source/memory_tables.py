@@ -7,12 +7,13 @@ dot-product kernel's.
 
 from functools import partial
 
+from ternary.kernels import triples
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.source.blocked import PART_ROWS, PART_TOKENS, Part, blocked_kernel
-from ternary.kernels.source.products import segment_at, write_tile
+from ternary.kernels.source.products import segment_at, unpack_pairs, unpack_triples, write_tile
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.values import F32, I16, I32, I64, Value
+from ternary.kernels.source.values import F32, I8, I16, I32, I64, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch
 
@@ -20,16 +21,18 @@ _TABLES_AT_ONCE = 8  # 21 KB with AVX2, which leaves room in a 32 KB cache
 _ENTRIES = 81
 _PASS_COLUMNS = 4 * _TABLES_AT_ONCE
 _PASSES = TERNARY_BLOCK // _PASS_COLUMNS
+_PASS_INDICES = PART_ROWS * _TABLES_AT_ONCE
 _ROWS_AT_ONCE = 2
 _VECTOR = 32  # the most bytes, on any CPU that uses this kernel
 
 _scratch = Scratch()
 _TABLES = _scratch.take(_TABLES_AT_ONCE * _ENTRIES * _VECTOR)  # [table][entry][token]
 _COLUMNS = _scratch.take(TERNARY_BLOCK * _VECTOR)  # [column][token], int16
+_ORDER = _scratch.take(TERNARY_BLOCK)  # [table][place], columns
 _TOKEN_SCALES = _scratch.take(_PASSES * 2 * _VECTOR)  # [segment][token]
 _SQUARE = _scratch.take(4096)  # [token][row of a tile]
 _SCALES = _scratch.take(_PASSES * 4 * PART_ROWS)  # [group][row]
-_INDICES = _scratch.take(_PASSES * PART_ROWS * _TABLES_AT_ONCE)  # [pass][row][table]
+_INDICES = _scratch.take(_PASSES * _PASS_INDICES)  # [pass][row][table]
 _SUMS = _scratch.take(PART_ROWS * _VECTOR)  # [row][token], int16
 _TOTALS = _scratch.take(4 * PART_TOKENS * PART_ROWS)  # [token tile][row][token]
 
@@ -47,8 +50,44 @@ def _bit_pairs(layout: Layout, e: Emitter, words: Value) -> list[Value]:
     return [((x << 1) | (x << 2)) & 0xAAAA for x in pairs]
 
 
+def _indices_from_words(layout: Layout, e: Emitter, codes: Value, out: Value) -> None:
+    """Each byte's four bit pairs become a base-3 number."""
+    size = e.isa.vector_bytes
+    for step in e.range(_PASSES):
+        for panel in range(e.isa.panels):
+            words = codes + step * (layout.step_words * layout.word_bytes) + panel * size
+            nibbles = [x - ((x >> 2) & 0x3333) for x in _bit_pairs(layout, e, words)]
+            numbers = [(x - ((x >> 4) & 0x0F0F) * 7).view(I32) for x in nibbles]
+            for half, mixed in enumerate(e.interleave(numbers)):
+                e.store(out + step * _PASS_INDICES + (2 * panel + half) * size, mixed)
+
+
+def _indices_from_triples(e: Emitter, codes: Value, out: Value, room: Value) -> None:
+    """For the quads of `triples.quad_columns`."""
+    size, quads = triples.VECTOR, triples.HALF // 4
+    for batch in e.range(triples.BATCHES):
+        members = list(unpack_triples(e, codes, batch))
+        for first in range(0, triples.TRIPLES, 4):
+            shared, shared_signs = members[first + 3]
+            for own, trits in enumerate(triples.TRIPLE_TRITS):
+                top = e.with_sign(
+                    e.shuffle_bytes(e.vector(I8, [27 * trit for trit in trits] * 2), shared), shared_signs
+                )
+                index = e.with_sign(*members[first + own]) + top + _ENTRIES // 2
+                e.store(room + (batch * 6 + (first // 4 * 3 + own)) * size, index)
+    pairs = list(unpack_pairs(e, codes))
+    for number, (low, high) in enumerate(zip(pairs[::2], pairs[1::2], strict=True), quads - 2):
+        e.store(room + number * size, low + (high.view(I16) * 9).view(I8))
+    for step in e.range(_PASSES // 2):
+        by_quad = [e.load(I8, room + (step * _TABLES_AT_ONCE + table) * size) for table in range(_TABLES_AT_ONCE)]
+        for number, by_row in enumerate(e.interleave(by_quad, within_halves=True)):
+            for half in range(2):
+                where = out + (step + half * _PASSES // 2) * _PASS_INDICES + number * 16
+                e.store(where, by_row.shuffle(range(16 * half, 16 * half + 16)))
+
+
 def _prepare_weights(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
-    """Turn each byte's four bit pairs into a base-3 number, and put each row's eight for a pass side by side."""
+    """Each row's scales, and its indices for a pass side by side."""
     isa = e.isa
     for tile in e.range(part.tiles):
         weights = a.weights + ((part.first_tile + tile) * part.blocks + block) * layout.block_bytes
@@ -58,14 +97,18 @@ def _prepare_weights(layout: Layout, e: Emitter, a: Record, part: Part, block: V
                 scales = e.load_floats("F16", weights + group * layout.scale_bytes + 2 * isa.lanes * panel)
                 row = tile * isa.tile + panel * isa.lanes
                 e.store(part.work + _SCALES + (row + group * PART_ROWS) * 4, scales)
-        for step in e.range(_PASSES):
-            out = part.work + _INDICES + (step * PART_ROWS + tile * isa.tile) * _TABLES_AT_ONCE
-            for panel in range(isa.panels):
-                words = weights + layout.header_bytes + step * (layout.step_words * layout.word_bytes)
-                nibbles = [x - ((x >> 2) & 0x3333) for x in _bit_pairs(layout, e, words + panel * isa.vector_bytes)]
-                numbers = [(x - ((x >> 4) & 0x0F0F) * 7).view(I32) for x in nibbles]
-                for half, mixed in enumerate(e.interleave(numbers)):
-                    e.store(out + (2 * panel + half) * isa.vector_bytes, mixed)
+        codes, out = weights + layout.header_bytes, part.work + _INDICES + tile * (isa.tile * _TABLES_AT_ONCE)
+        if layout.triples:
+            _indices_from_triples(e, codes, out, part.work + _SQUARE)
+        else:
+            _indices_from_words(layout, e, codes, out)
+
+
+def _quad_columns(layout: Layout) -> list[int]:
+    """The four columns of each of a block's tables."""
+    if layout.triples:
+        return [half + column for half in (0, triples.HALF) for quad in triples.quad_columns() for column in quad]
+    return [table // 4 * 16 + table % 4 + 4 * place for table in range(TERNARY_BLOCK // 4) for place in range(4)]
 
 
 def _prepare_tokens(layout: Layout, e: Emitter, a: Record, work: Value, first: Value, block: Value) -> None:
@@ -90,8 +133,8 @@ def _build_tables(e: Emitter, work: Value, step: Value) -> None:
     """Entries are sums over trits, not codes: only those fit in 16 bits for a whole block."""
     size = e.isa.vector_bytes
     for table in e.range(_TABLES_AT_ONCE):
-        first = work + _COLUMNS + (step * 32 + table // 4 * 16 + table % 4) * size
-        x = [e.load(I16, first + 4 * place * size) for place in range(4)]
+        columns = e.scalar(I32, work + _ORDER + (step * _TABLES_AT_ONCE + table) * 4).to(I64)
+        x = [e.load(I16, work + _COLUMNS + ((columns >> 8 * place) & 255) * size) for place in range(4)]
         low, high = ([x[p] * (n % 3 - 1) + x[p + 1] * (n // 3 - 1) for n in range(9)] for p in (0, 2))
         for index in range(_ENTRIES):
             e.store(work + _TABLES + (table * _ENTRIES + index) * size, high[index // 9] + low[index % 9])
@@ -130,6 +173,7 @@ def _totals(e: Emitter, part: Part, token_tile: Value) -> Value:
 def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
     tokens, size = _token_tile(e.isa), e.isa.vector_bytes
     passes = (layout.segment or TERNARY_BLOCK) // _PASS_COLUMNS
+    e.store(part.work + _ORDER, e.vector(I8, _quad_columns(layout)))
     _prepare_weights(layout, e, a, part, block)
     for index in e.range(part.tokens // tokens):
         totals = _totals(e, part, index)

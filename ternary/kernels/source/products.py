@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ternary.kernels import triples
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.records import SEGMENT, Combine
 from ternary.kernels.source.functions import silu
@@ -36,6 +37,23 @@ def unpack_step(e: Emitter, layout: Layout, address: Value) -> Iterator[Value]:
             bits += width
         assert codes is not None
         yield codes
+
+
+def unpack_triples(e: Emitter, codes: Value, batch: Value | int) -> Iterator[tuple[Value, Value]]:
+    """Each triple of a batch: its magnitudes, and bytes that have its signs and are never zero."""
+    start = codes + batch * triples.BATCH_BYTES
+    signs = e.load(I8, start)
+    for number, magnitudes in enumerate(_nibbles(e, start + triples.VECTOR, triples.TRIPLES)):
+        yield magnitudes, signs | 1 if number == 0 else signs
+        signs = e.pinned((signs + signs) | 1 if number == 0 else signs + signs)
+
+
+def unpack_pairs(e: Emitter, codes: Value) -> Iterator[Value]:
+    return _nibbles(e, codes + triples.BATCHES * triples.BATCH_BYTES, triples.PAIRS)
+
+
+def _nibbles(e: Emitter, address: Value, count: int) -> Iterator[Value]:
+    return (e.bit_field(e.load(I8, address + n // 2 * triples.VECTOR), n % 2 * 4, 4) for n in range(count))
 
 
 def segment_at(e: Emitter, segments: Value, index: Value | int = 0) -> Record:

@@ -172,10 +172,39 @@ class Emitter:
         """Only the low five bits of an index count."""
         return self._intrinsic("llvm.x86.avx512.permvar.hi.512", table.raw.type, table, index)
 
-    def interleave(self, vectors: list[Value]) -> list[Value]:
+    # AVX2 only. Each half of a vector is on its own.
+
+    def shuffle_bytes(self, table: Value, index: Value) -> Value:
+        return self._intrinsic("llvm.x86.avx2.pshuf.b", table.raw.type, table, index)
+
+    def with_sign(self, value: Value, sign: Value) -> Value:
+        """Times -1, 0 or 1."""
+        return self._intrinsic(f"llvm.x86.avx2.psign.{'b' if value.kind == I8 else 'w'}", value.raw.type, value, sign)
+
+    def rounded_quotient(self, words: Value, divisor: int) -> Value:
+        """For an odd divisor and magnitudes in the hundreds."""
+        return self._intrinsic(
+            "llvm.x86.avx2.pmul.hr.sw", words.raw.type, words, self.full(I16, round(2**15 / divisor))
+        )
+
+    def narrow_halves(self, front: Value, back: Value) -> Value:
+        """As bytes: a half of `front`, then that half of `back`."""
+        return self._intrinsic("llvm.x86.avx2.packsswb", ir.VectorType(I8, 32), front, back)
+
+    def join_bytes(self, low: Value, high: Value, radix: int) -> list[Value]:
+        """low + radix * high as int16, for the first eight bytes of each half and for the last eight."""
+        pairs = self.interleave([low, high], within_halves=True)
+        return [self.pair_products(self.vector(I8, [1, radix] * 16), pair) for pair in pairs]
+
+    def pair_products(self, unsigned: Value, signed: Value) -> Value:
+        return self._intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+
+    # Any instruction set
+
+    def interleave(self, vectors: list[Value], within_halves: bool = False) -> list[Value]:
         """Lane 0 of each vector, then lane 1 of each, and so on. As many vectors as lanes are transposed."""
         lanes, half = vectors[0].lanes, len(vectors) // 2
-        orders = [[start + lane // 2 + lanes * (lane % 2) for lane in range(lanes)] for start in (0, lanes // 2)]
+        orders = _interleaving(lanes, lanes // 2 if within_halves else lanes)
         for _ in range(half.bit_length()):
             vectors = [vectors[i].shuffle(order, vectors[i + half]) for i in range(half) for order in orders]
         return vectors
@@ -205,6 +234,11 @@ class Emitter:
         signature = ir.FunctionType(result, [argument.raw.type for argument in arguments])
         function = self.builder.module.globals.get(name) or ir.Function(self.builder.module, signature, name)
         return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
+
+
+def _interleaving(lanes: int, run: int) -> list[list[int]]:
+    """Two shuffles that take lanes from two vectors in turn: from the front of each run of lanes, and from its back."""
+    return [[n // run * run + start + n % run // 2 + n % 2 * lanes for n in range(lanes)] for start in (0, run // 2)]
 
 
 class ByteSum:
@@ -256,9 +290,9 @@ class ByteSum:
         e = self._e
         if e._has("avx2"):
             if self._signed:
-                activations = e._intrinsic("llvm.x86.avx2.psign.b", codes.raw.type, activations, codes)
+                activations = e.with_sign(activations, codes)
                 codes = (codes < 0).choose(0 - codes, codes)
-            return e._intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), codes, activations)
+            return e.pair_products(codes, activations)
         left, right = codes.view(I16), activations.view(I16)
         even = (left << 8).signed_shift(8) * (right << 8).signed_shift(8)
         return even + left.signed_shift(8) * right.signed_shift(8)
