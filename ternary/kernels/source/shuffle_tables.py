@@ -5,13 +5,14 @@ An entry is too large for a byte, so it is split as 31 high + low; eight of eith
 Sums are exact, and equal to the other kernels'.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from ternary.kernels import triples
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
-from ternary.kernels.records import MAX_WIDTH, SEGMENT, TOKEN_TILE, WORK_BYTES
+from ternary.kernels.records import MAX_WIDTH, SEGMENT, WORK_BYTES
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.products import add_group, segment_at, unpack_pairs, unpack_triples, write_tile
 from ternary.kernels.source.record import Record
@@ -23,14 +24,15 @@ from ternary.kernels.triples import BATCHES, HALF, PAIRS, TRIPLES, VECTOR
 _RADIX = 31
 _TABLE = 2 * VECTOR  # the low parts, then the high ones
 _BLOCK_TABLES = (BATCHES * TRIPLES + PAIRS) * _TABLE
-_TILES = 4  # they take a block's tables from the first-level cache
+_TILES = 2  # they share the loading of tables
 _TOTALS_BYTES = 4 * triples.ROWS
 _MOST_TOKENS = 12
-_PREFETCH_BLOCKS = 2
+_TILE_TOTALS = _MOST_TOKENS * _TOTALS_BYTES
+_PREFETCH_BLOCKS = 3
 _PREFETCH_PIECE = 192  # for each batch, so that a block and its scales are covered
 
 _scratch = Scratch()
-_TOTALS = _scratch.take(_TILES * _MOST_TOKENS * _TOTALS_BYTES)  # [tile][token][row]
+_TOTALS = _scratch.take(_TILES * _TILE_TOTALS)  # [tile][token][row]
 _TABLE_ROOM = WORK_BYTES - 4096
 _TABLES = _scratch.take(_TABLE_ROOM)  # [block][token][table]
 assert _TABLE_ROOM >= MAX_WIDTH // TERNARY_BLOCK * _BLOCK_TABLES
@@ -66,64 +68,73 @@ def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens:
             _write_tables(e, places, PAIRS, triples.PAIR_TRITS, out + BATCHES * TRIPLES * _TABLE)
 
 
-def _block_sums(e: Emitter, codes: Value, tables: list[Value], ahead: Value, level: int) -> list[list[Value]]:
-    """[token][panel]: int16 sums for eight rows, over the block's first half and then over its second."""
-    sums = [[Variable(e.full(I16, 0)) for _ in range(2)] for _ in tables]
+def _block_sums(
+    e: Emitter, tiles: list[Value], tables: list[Value], ahead: Value
+) -> dict[tuple[int, int], list[Value]]:
+    """By tile and token, for each panel: int16 sums for its rows over the block's first half, then over its second."""
+    cells = list(itertools.product(range(len(tiles)), range(len(tables))))
+    sums = {cell: [Variable(e.full(I16, 0)) for _ in range(2)] for cell in cells}
 
-    def add(first_table: Value | int, members: Iterable[tuple[Value, Value | None]]) -> None:
-        parts = [[e.full(I8, 0), e.full(I8, 0)] for _ in tables]
-        for number, (nibbles, signs) in enumerate(members):
-            for own, totals in zip(tables, parts, strict=True):
-                for part, total in enumerate(totals):
-                    found = e.shuffle_bytes(e.load(I8, own + (first_table + number) * _TABLE + part * VECTOR), nibbles)
-                    totals[part] = e.pinned(total + (found if signs is None else e.with_sign(found, signs)))
-        for pair, (low, high) in zip(sums, parts, strict=True):
-            for total, joined in zip(pair, e.join_bytes(low, high, _RADIX), strict=True):
+    def add(first_table: Value | int, by_tile: list[Iterable[tuple[Value, Value | None]]]) -> None:
+        parts = {cell: [e.full(I8, 0), e.full(I8, 0)] for cell in cells}
+        for number, members in enumerate(zip(*by_tile, strict=True)):
+            for token, part in itertools.product(range(len(tables)), range(2)):
+                table = e.load(I8, tables[token] + (first_table + number) * _TABLE + part * VECTOR)
+                for tile, (nibbles, signs) in enumerate(members):
+                    found = e.shuffle_bytes(table, nibbles)
+                    found = found if signs is None else e.with_sign(found, signs)
+                    parts[tile, token][part] = e.pinned(parts[tile, token][part] + found)
+        for cell, (low, high) in parts.items():
+            for total, joined in zip(sums[cell], e.join_bytes(low, high, _RADIX), strict=True):
                 total.value += joined
 
     for batch in e.range(BATCHES):
-        e.prefetch(ahead + batch * _PREFETCH_PIECE, _PREFETCH_PIECE, level)
-        add(batch * TRIPLES, unpack_triples(e, codes, batch))
-    add(BATCHES * TRIPLES, ((nibbles, None) for nibbles in unpack_pairs(e, codes)))
-    return [[total.value for total in pair] for pair in sums]
+        for codes in tiles:
+            e.prefetch(codes + ahead + batch * _PREFETCH_PIECE, _PREFETCH_PIECE)
+        add(batch * TRIPLES, [unpack_triples(e, codes, batch) for codes in tiles])
+    add(BATCHES * TRIPLES, [((nibbles, None) for nibbles in unpack_pairs(e, codes)) for codes in tiles])
+    return {cell: [total.value for total in panels] for cell, panels in sums.items()}
 
 
-def _block_product(layout: Layout, tokens: int) -> Any:
-    level, segments = 0 if layout.isa.read_once_hint else 1, TERNARY_BLOCK // (layout.segment or TERNARY_BLOCK)
+def _add_to_totals(e: Emitter, layout: Layout, panels: list[Value], header: Value, entries: Value, out: Value) -> None:
+    for panel, sums in enumerate(panels):
+        where, halves = out + panel * VECTOR, [sums.shuffle(range(start, start + 8)) for start in (0, 8)]
+        wholes = [half.to(I32) for half in (halves if layout.segment == HALF else [halves[0] + halves[1]])]
+        if not layout.group:
+            e.store(where, e.load(I32, where) + wholes[0])
+            continue
+        total = e.load(F32, where)
+        for index, whole in enumerate(wholes):
+            scales = header + index * layout.scale_bytes + panel * layout.scale_bytes // len(panels)
+            total = add_group(e, layout, total, whole, scales, segment_at(e, entries, index))
+        e.store(where, total)
 
+
+def _block_product(layout: Layout, tiles: int, tokens: int) -> Any:
     @inline
-    def multiply(e: Emitter, a: Record, block: Value, ahead: Value, tables: Value, entries: Value, out: Value) -> None:
-        own_tables = [tables + token * _BLOCK_TABLES for token in range(tokens)]
-        for token, panels in enumerate(_block_sums(e, block + layout.header_bytes, own_tables, ahead, level)):
-            for panel, sums in enumerate(panels):
-                where, halves = (
-                    out + token * _TOTALS_BYTES + panel * VECTOR,
-                    [sums.shuffle(range(n, n + 8)) for n in (0, 8)],
-                )
-                wholes = [half.to(I32) for half in (halves if segments == 2 else [halves[0] + halves[1]])]
-                if not layout.group:
-                    e.store(where, e.load(I32, where) + wholes[0])
-                    continue
-                total = e.load(F32, where)
-                for index, whole in enumerate(wholes):
-                    scales = block + index * layout.scale_bytes + panel * layout.scale_bytes // 2
-                    total = add_group(
-                        e, layout, total, whole, scales, segment_at(e, entries + token * a.input_stride, index)
-                    )
-                e.store(where, total)
+    def multiply(
+        e: Emitter, a: Record, block: Value, other: Value, ahead: Value, tables: Value, entries: Value, out: Value
+    ) -> None:
+        """`other` is the second tile's block."""
+        blocks, own_tables = [block, other][:tiles], [tables + token * _BLOCK_TABLES for token in range(tokens)]
+        sums = _block_sums(e, [header + layout.header_bytes for header in blocks], own_tables, ahead)
+        for (tile, token), panels in sums.items():
+            where = out + tile * _TILE_TOTALS + token * _TOTALS_BYTES
+            _add_to_totals(e, layout, panels, blocks[tile], entries + token * a.input_stride, where)
 
     return multiply
 
 
 @inline
-def clear_totals(e: Emitter, totals: Value, count: Value) -> None:
-    for index in e.range(count * (_TOTALS_BYTES // VECTOR)):
-        e.store(totals + index * VECTOR, e.full(I32, 0))
+def clear_totals(e: Emitter, totals: Value, tokens: Value) -> None:
+    for index in e.range(tokens * (_TOTALS_BYTES // VECTOR)):
+        for tile in range(_TILES):
+            e.store(totals + tile * _TILE_TOTALS + index * VECTOR, e.full(I32, 0))
 
 
 def build(isa: Isa, layout: Layout) -> Kernel:
     assert layout.triples and isa.tile == triples.ROWS
-    one, two, four = (_block_product(layout, tokens) for tokens in (1, 2, TOKEN_TILE))
+    one, two, four = _block_product(layout, _TILES, 1), _block_product(layout, 1, 2), _block_product(layout, 1, 4)
     tile_rows, block_bytes = isa.tile, layout.block_bytes
     entry_bytes = TERNARY_BLOCK // (layout.segment or TERNARY_BLOCK) * SEGMENT.itemsize
 
@@ -134,43 +145,38 @@ def build(isa: Isa, layout: Layout) -> Kernel:
     def shuffle_tables(a: Any, thread: Any) -> None:
         activations, totals = thread.private if a.tokens == 1 else a.input, thread.work + _TOTALS
         tiles, blocks = (a.rows + tile_rows - 1) // tile_rows, (a.columns + TERNARY_BLOCK - 1) // TERNARY_BLOCK
-        most_tiles = least(_TILES, 1 + tiles // (8 * thread.threads))
         most_tokens = least(_MOST_TOKENS, _TABLE_ROOM // (blocks * _BLOCK_TABLES))
-        row_parts, built = (tiles + most_tiles - 1) // most_tiles, -1
+        row_parts, built = (tiles + _TILES - 1) // _TILES, -1
         while claim_neighbour(thread, row_parts * ((a.tokens + most_tokens - 1) // most_tokens)):
-            first_tile, first_token = thread.item % row_parts * most_tiles, thread.item // row_parts * most_tokens
-            tile_count, tokens = least(most_tiles, tiles - first_tile), least(most_tokens, a.tokens - first_token)
+            first_tile, first_token = thread.item % row_parts * _TILES, thread.item // row_parts * most_tokens
+            tile_count, tokens = least(_TILES, tiles - first_tile), least(most_tokens, a.tokens - first_token)
             rows = activations + first_token * a.input_stride
             if built != first_token:
                 build_tables(a, thread.work, rows, tokens)
                 built = first_token
-            clear_totals(totals, tile_count * tokens)
+            clear_totals(totals, tokens)
             for block in range(blocks):
+                first = a.weights + (first_tile * blocks + block) * block_bytes
+                last = first + (tile_count - 1) * blocks * block_bytes
                 # Each tile is a stream, which goes on in the next part's tile.
-                skipped = (most_tiles - 1) * blocks if block + _PREFETCH_BLOCKS >= blocks else 0
-                for tile in range(tile_count):
-                    weights = a.weights + ((first_tile + tile) * blocks + block) * block_bytes
-                    ahead, token = weights + (_PREFETCH_BLOCKS + skipped) * block_bytes, 0
-                    while token < tokens:
-                        tables = thread.work + _TABLES + (block * tokens + token) * _BLOCK_TABLES
-                        entries = rows + token * a.input_stride + a.segments + block * entry_bytes
-                        out = totals + (tile * tokens + token) * _TOTALS_BYTES
-                        if tokens - token == 1:
-                            one(a, weights, ahead, tables, entries, out)
-                            token += 1
-                        elif tokens - token < TOKEN_TILE:
-                            two(a, weights, ahead, tables, entries, out)
-                            token += 2
+                ahead = (_PREFETCH_BLOCKS + (blocks if block + _PREFETCH_BLOCKS >= blocks else 0)) * block_bytes
+                token = 0
+                while token < tokens:
+                    tables = thread.work + _TABLES + (block * tokens + token) * _BLOCK_TABLES
+                    entries = rows + token * a.input_stride + a.segments + block * entry_bytes
+                    out, count = totals + token * _TOTALS_BYTES, 4 if tokens - token >= 4 else least(2, tokens - token)
+                    if count == 1:
+                        one(a, first, last, ahead, tables, entries, out)
+                    for tile in range(0 if count == 1 else tile_count):
+                        weights = last if tile else first
+                        if count == 2:
+                            two(a, weights, 0, ahead, tables, entries, out + tile * _TILE_TOTALS)
                         else:
-                            four(a, weights, ahead, tables, entries, out)
-                            token += TOKEN_TILE
-            for index in range(tile_count * tokens):
-                write(
-                    a,
-                    totals + index * _TOTALS_BYTES,
-                    activations,
-                    first_token + index % tokens,
-                    first_tile + index // tokens,
-                )
+                            four(a, weights, 0, ahead, tables, entries, out + tile * _TILE_TOTALS)
+                    token += count
+            for tile in range(tile_count):
+                for token in range(tokens):
+                    own = totals + tile * _TILE_TOTALS + token * _TOTALS_BYTES
+                    write(a, own, activations, first_token + token, first_tile + tile)
 
     return shuffle_tables
