@@ -78,9 +78,16 @@ class Head:
         """
         if needs and self._screen and not self._has_logits and (found := self._screened(row, *needs, allowed)):
             return found
-        if allowed is None:
-            return Logits(self._ids, self.logits(row))
-        return Logits(self._ids[allowed], self.logits(row)[allowed])
+        logits = self.logits(row)
+        if allowed is not None:
+            return Logits(self._ids[allowed], logits[allowed])
+        if needs and needs[0] + len(needs[1]) <= _STRIPES // 4 < len(logits) // 16:
+            # Sampling from a few hundred logits is far cheaper than from all of a large vocabulary.
+            kept = logits >= _reached_by(logits, needs[0] + len(needs[1]))
+            kept[needs[1]] = True
+            ids = np.flatnonzero(kept)
+            return Logits(ids, logits[ids])
+        return Logits(self._ids, logits)
 
     def _screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Logits | None:
         limit = self.vocabulary * (_MOST_RESCORED if self._tile == 1 else _MOST_TILES_RESCORED / self._tile)
