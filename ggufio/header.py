@@ -122,17 +122,17 @@ class _Cursor:
             return self.error(f"corrupt: a length in {self.place} passes the header's limit of {self.limit >> 20} MiB")
         return self.error(f"truncated or corrupt: {self.place} runs past the end of the file")
 
-    def peek(self, start: int, size: int) -> bytearray:
+    def peek(self, start: int, size: int) -> bytes:
         if start + size > len(self.buffer):
             end = min(start + size + _READ_AHEAD, self.limit)
             self.buffer += self.source.read(len(self.buffer), end - len(self.buffer)).data
-        return self.buffer[start : start + size]
+        return bytes(memoryview(self.buffer)[start : start + size])
 
     def take(self, size: int) -> bytes:
         if size > self.limit - self.position:
             raise self.overrun()
         self.position += size
-        return bytes(self.peek(self.position - size, size))
+        return self.peek(self.position - size, size)
 
     def number(self, code: str) -> Any:
         return struct.unpack(code, self.take(struct.calcsize(code)))[0]

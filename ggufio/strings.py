@@ -43,7 +43,7 @@ class StringArray(Sequence[str]):
         return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
 
-def find_bounds(peek: Callable[[int, int], bytearray], start: int, count: int, limit: int) -> np.ndarray | None:
+def find_bounds(peek: Callable[[int, int], bytes], start: int, count: int, limit: int) -> np.ndarray | None:
     """The offsets of `count` strings and of their end, or None if they run past `limit`."""
     bounds = np.empty(count + 1, np.int64)
     bounds[0] = position = start
