@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import hadamard
 
 from ggufio.types import round_up
 from ternary.kernels import isa as isas
 from ternary.kernels import memory
 from ternary.kernels.attention import AttentionKernels, AttentionRun, AttentionShape, Rope
 from ternary.kernels.kv_layout import chunk_count
-from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix
-from ternary.kernels.linear import Norm, Product, linear
+from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix, Rotation
+from ternary.kernels.linear import Norm, Product, linear, rotate
 from ternary.kernels.pool import Pool
-from ternary.kernels.program import Program
-from ternary.kernels.records import Combine
+from ternary.kernels.program import Call, Program
+from ternary.kernels.records import WORK_BYTES, Combine
 
 TERNARY = {"levels": 3, "zero": 1, "group": 0}
 GROUPS_OF_128 = {"levels": 3, "zero": 1, "group": 128, "half_scales": True}
@@ -152,7 +153,7 @@ def test_quantizing_does_not_hide_non_finite_activations(pool, poison):
 
 
 def reference_attention(q, k, v, rope, norm):
-    def rotate(x):
+    def turn(x):
         x = rms_norm(x, norm) if norm is not None else x.astype(np.float64)
         pairs = np.arange(len(rope.frequencies))
         first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
@@ -161,8 +162,8 @@ def reference_attention(q, k, v, rope, norm):
         return x
 
     group = q.shape[1] // k.shape[1]
-    keys, values = (x.astype(np.float16).astype(np.float64).repeat(group, 1) for x in (rotate(k), v))
-    scores = np.einsum("qhd,khd->hqk", rotate(q), keys) / np.sqrt(q.shape[2])
+    keys, values = (x.astype(np.float16).astype(np.float64).repeat(group, 1) for x in (turn(k), v))
+    scores = np.einsum("qhd,khd->hqk", turn(q), keys) / np.sqrt(q.shape[2])
     weights = np.exp(scores - scores.max(-1, keepdims=True)) * np.tri(len(q))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(len(q), -1)
 
@@ -229,3 +230,41 @@ def test_python_cannot_decide_on_a_kernels_value(mistake):
     function = ir.Function(ir.Module(), ir.FunctionType(I64, [I64]), "f")
     with pytest.raises(TypeError, match="only when the kernel runs"):
         mistake(Value(ir.IRBuilder(function.append_basic_block()), function.args[0]))
+
+
+def test_threads_wait_only_between_steps_that_depend_on_each_other(pool):
+    matrix = packed(Layout(pool.isa, **TERNARY), np.ones((64, 64), np.uint8), np.ones((64, 1), "f4"))
+    program, (x, first, second) = Program(pool, 4), (memory.rows(4, 64) for _ in range(3))
+    # Another view of the same memory, which only its address gives away.
+    linear(program, x, [Product(matrix, first), Product(matrix, second), Product(matrix, second[:], Combine.ADD)])
+    assert program.steps["barrier"].tolist() == [True, False, True, True]
+
+
+def test_a_call_that_breaks_a_kernels_contract_is_refused(pool):
+    from ternary.kernels.source.work import Scratch
+
+    matrix = packed(Layout(pool.isa, **TERNARY), np.ones((64, 64), np.uint8), np.ones((64, 1), "f4"))
+    for out in (np.zeros((8, 64), np.float32), memory.rows(4, 64), memory.rows(8, 32)):
+        with pytest.raises(ValueError, match=r"memory\.rows"):
+            linear(Program(pool, 8), memory.rows(8, 64), [Product(matrix, out)])
+    with pytest.raises(TypeError, match="size"):
+        Program(pool, 1).add(Call("stream", {}), [], input=matrix.data)
+    with pytest.raises(ValueError, match="scratch"):
+        Scratch().take(WORK_BYTES + 1)
+
+
+@settings(max_examples=8)
+@given(st.sampled_from([4, 64, 2048]), st.integers(1, 3), st.integers(1, 5))
+def test_the_rotation_is_the_hadamard_transform_and_its_inverse_undoes_it(pool, block, blocks, tokens):
+    rng = np.random.default_rng(block)
+    x, signs = rng.normal(size=(tokens, block * blocks)), rng.choice([-1, 1], block * blocks)
+    program, rotation, (rotated, back) = (
+        Program(pool, tokens),
+        Rotation.from_signs(block, signs),
+        (buffer(x), buffer(x)),
+    )
+    rotate(program, buffer(x), rotation, rotated)
+    rotate(program, rotated, rotation, back, inverse=True)
+    program.run(tokens)
+    assert_close(rotated[:tokens], hadamard(x * signs, block))
+    assert_close(back[:tokens], x)

@@ -3,10 +3,12 @@
 import os
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from conftest import DEMO, TINY_BITNET
+from conftest import DEMO, ROOT, TINY_BITNET
 from model_files import random_model, rewritten, tensor
 
 from ggufio import GGUFFile
@@ -208,3 +210,29 @@ def test_a_non_finite_pass_leaves_nothing_in_the_padding(tmp_path):
     with pytest.raises(TernaryError, match="non-finite"):
         llm.logits([7])
     assert np.array_equal(llm.logits([1, 2, 3]), before)
+
+
+SHRINKS_DURING_A_PASS = """
+import os, sys
+from ternary import LLM, TernaryError
+from ternary.model.weights import loading
+
+loading.SCREEN_FROM_BYTES = int(sys.argv[2])
+llm = LLM(sys.argv[1])
+pool = llm.loaded.engine().pool
+run = pool.run
+pool.run = lambda steps: (os.truncate(sys.argv[1], 0), run(steps))
+try:
+    llm.generate([1, 2], max_tokens=3, top_k=1)
+except TernaryError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nobody shrink a mapped file")
+@pytest.mark.parametrize("screen_from", [0, 10**9], ids=["screened head", "whole head"])
+def test_a_file_that_shrinks_during_a_pass_gives_an_error_and_no_crash(tmp_path, screen_from):
+    path = random_model(tmp_path / "model.gguf", types=["F16"])
+    command = [sys.executable, "-c", SHRINKS_DURING_A_PASS, path, str(screen_from)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=300)
+    assert (done.returncode, "was changed while it was open" in done.stdout) == (0, True), done.stderr
