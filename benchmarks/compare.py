@@ -9,24 +9,12 @@ import argparse
 import dataclasses
 import json
 import re
-import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
+from benchmarks.cases import TABLE_HEADER, Case, measure, table_row
 from benchmarks.engines import Engine, output_of
 from benchmarks.serving import api_rate, server_rate
-
-Measure = Callable[[], float]
-
-
-class Case(NamedTuple):
-    name: str
-    ours: Measure
-    others: dict[str, Measure]  # the ratio is to the best of them
-    target: float
-    unit: str = "tokens/s"  # in any other unit less is better, and the target is a ceiling
 
 
 class Models:
@@ -134,40 +122,14 @@ def cases(arguments: argparse.Namespace) -> list[Case]:
         for name in ("q8_0", "q4_0"):
             runs = [(ours, models.smol(name)), (llama, models.smol(name)), (ours, models.smol("f16"))]
             found.append(speed(f"SmolLM2 {name.upper()} {kind}", 1.0, (*size, 0, 3), *runs))
-    return found
-
-
-def measure(case: Case, rounds: int) -> dict:
-    best = max if case.unit == "tokens/s" else min
-    if case.unit != "tokens/s" and "first run" not in case.name:
-        for side in (case.ours, *case.others.values()):
-            side()  # so that files are in memory, kernels compiled and weights repacked
-    if case.unit == "tokens/s" and case.target < 1 and "8B" not in case.name:
-        rounds *= 3  # these compare ternary with itself, to within less than one run's noise
-    samples = [(case.ours(), {name: other() for name, other in case.others.items()}) for _ in range(rounds)]
-    others = {name: statistics.median(theirs[name] for _, theirs in samples) for name in case.others}
-    against = best(others, key=others.__getitem__)
-    ratios = [ours / theirs[against] for ours, theirs in samples]
-    ratio = statistics.median(ratios)
-    return {
-        "case": case.name,
-        "unit": case.unit,
-        "ours": statistics.median(ours for ours, _ in samples),
-        "others": others,
-        "against": against,
-        "ratios": ratios,
-        "ratio": ratio,
-        "target": case.target,
-        "met": best(ratio, case.target) == ratio,
-    }
-
-
-def table_row(result: dict) -> str:
-    sign = "≥" if result["unit"] == "tokens/s" else "≤"
-    others = "; ".join(f"{name} {value:.4g}" for name, value in result["others"].items())
-    ratio = f"**{result['ratio']:.2f}** ({min(result['ratios']):.2f}-{max(result['ratios']):.2f})"
-    target = f"{sign} {result['target']}{'' if result['met'] else ', not met'}"
-    return f"| {result['case']} | {result['ours']:.4g} {result['unit']} | {others} | {ratio} | {target} |"
+    return [
+        case._replace(
+            warms_up=case.unit != "tokens/s" and "first run" not in case.name,
+            # These compare ternary with itself, to within less than one run's noise.
+            more_rounds=3 if case.unit == "tokens/s" and case.target < 1 and "8B" not in case.name else 1,
+        )
+        for case in found
+    ]
 
 
 def draw(results: list[dict], path: Path) -> None:
@@ -199,7 +161,7 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     chosen, results = [case for case in cases(arguments) if re.search(arguments.only, case.name)], []
-    print("| Case | ternary | Against | Median ratio (range) | Target |\n|---|---|---|---|---|")
+    print(TABLE_HEADER)
     for case in chosen:
         results.append(measure(case, arguments.rounds))
         print(table_row(results[-1]), flush=True)

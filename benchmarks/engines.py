@@ -23,6 +23,20 @@ def output_of(*command: object, environment: dict[str, str] | None = None) -> st
     return text
 
 
+def first_output(command: list[object], environment: dict[str, str]) -> tuple[float, float]:
+    """Seconds to the first byte on stdout, and peak resident gigabytes."""
+    with tempfile.TemporaryDirectory() as folder:  # for a peer's log file
+        started = time.perf_counter()
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(list(map(str, command)), cwd=folder, env=os.environ | environment, **pipes) as process:
+            first, seconds = process.stdout.read(1), time.perf_counter() - started
+            process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+    if status or not first:
+        raise SystemExit(f"this wrote nothing, or failed: {' '.join(map(str, command))[:300]}")
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
 def first_json(text: str) -> list[dict]:
     return json.JSONDecoder().raw_decode(text[text.index("[") :])[0]
 
@@ -55,17 +69,7 @@ class Engine:
     def launch(self, model: Path, prompt: str = PROMPT, tokens: int = 1) -> tuple[float, float]:
         """Seconds to the first generated text, and peak resident gigabytes."""
         options = ["-m", model, "-t", self.threads, "-c", 4096, "-n", tokens, "-p", prompt, "--ignore-eos", "-s", 1]
-        command = list(map(str, [*self.program("cli"), *options, "--no-display-prompt"]))
-        with tempfile.TemporaryDirectory() as folder:  # for the peer's log file
-            started = time.perf_counter()
-            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            with subprocess.Popen(command, cwd=folder, env=os.environ | self.environment, **pipes) as process:
-                first, seconds = process.stdout.read(1), time.perf_counter() - started
-                process.stdout.read()
-                _, status, usage = os.wait4(process.pid, 0)
-        if status or not first:
-            raise SystemExit(f"{self.name} wrote nothing from {model}")
-        return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return first_output([*self.program("cli"), *options, "--no-display-prompt"], self.environment)
 
     def first_launch(self, model: Path) -> float:
         """With nothing compiled or repacked."""

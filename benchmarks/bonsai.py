@@ -1,0 +1,130 @@
+"""Time Bonsai 2 files beside llama.cpp and ik_llama.cpp, in alternation.
+
+    python -m benchmarks.bonsai FOLDER --llama PATH --ik PATH
+
+Each PATH is that engine's llama-bench. FOLDER holds 2b-q2_0.gguf, 27b-q2_0.gguf and 27b-ptq1_0.gguf, and for
+ik_llama.cpp the 2B's trits as 2b-iq2_bn_r4.gguf. They need no tokenizer. Use an idle machine.
+"""
+
+import argparse
+import functools
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import TABLE_HEADER, Case, measure, table_row
+from benchmarks.engines import Engine, first_json, first_output
+from ggufio import TYPES, GGUFFile
+from ggufio.writer import NewTensor, write_gguf
+from ternary import LLM
+from ternary.evaluation.bench import measure_generation
+from ternary.model.config import tensor_shapes
+
+_DEPTH = 8192
+_LAUNCH = """
+import sys
+from ternary import LLM
+
+llm = LLM(sys.argv[1], int(sys.argv[2]))
+print(llm.generate([1], max_tokens=1).tokens, flush=True)
+if sys.argv[3:]:  # long enough to use every buffer and both checkpoints
+    llm.generate(list(range(300)), max_tokens=16)
+"""
+
+
+def narrow_twin(model: Path, path: Path) -> Path:
+    """The same sequence state with hardly any weights, which llama-bench fills in a moment and then reuses."""
+    with GGUFFile(model) as file:
+        metadata = {key: value for key, value in file.metadata.items() if not key.startswith("prism.")}
+        types = {key: kind for key, kind in file.value_types.items() if key in metadata}
+    metadata |= {"qwen35.embedding_length": 32, "qwen35.feed_forward_length": 32}
+    metadata["qwen35.attention.head_count"] = metadata["qwen35.attention.head_count_kv"]
+    rng, tensors = np.random.default_rng(0), []
+    for name, shape in tensor_shapes(metadata).items():
+        values = -rng.uniform(0.1, 1, shape) if name.endswith("ssm_a") else rng.normal(0, shape[-1] ** -0.5, shape)
+        tensors.append(NewTensor(name, shape, TYPES["F32"], [values.astype(np.float32).view(np.uint8).ravel()]))
+    write_gguf(path, metadata, tensors, value_types=types, overwrite=True)
+    return path
+
+
+def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list[Case]:
+    small, large, packed, stand_in = (
+        folder / f"{name}.gguf" for name in ("2b-q2_0", "27b-q2_0", "27b-ptq1_0", "2b-iq2_bn_r4")
+    )
+    ours, ik = Engine("ternary", None, threads), Engine("ik_llama.cpp", ik_bench, threads)
+    llama = Engine("llama.cpp", llama_bench, threads)
+
+    def speed(name: str, target: float, model: Path, peer: Engine, *size: int) -> Case:
+        theirs = functools.partial(peer.rate, stand_in if peer is ik else model, *size)
+        return Case(name, functools.partial(ours.rate, model, *size), {peer.name: theirs}, target)
+
+    @functools.cache
+    def deep_model() -> LLM:
+        return LLM(small, threads)  # it keeps the context between rounds
+
+    def llama_at_depth() -> float:
+        twin = narrow_twin(small, folder / "2b-narrow.gguf")
+        sizes = ["-p", 0, "-n", 32, "-d", _DEPTH, "-r", 1]
+        return first_json(llama.run("bench", twin, "-m", small, *sizes, "-o", "json"))[1]["avg_ts"]
+
+    def launch(*more: str, **environment: str) -> tuple[float, float]:
+        return first_output([sys.executable, "-c", _LAUNCH, packed, threads, *more], environment)
+
+    peaks: list[float] = []
+
+    def first_load() -> float:
+        with tempfile.TemporaryDirectory(dir=folder) as empty:
+            seconds, peak = launch("and more", TERNARY_CACHE_DIR=empty)
+        peaks.append(peak)
+        return seconds
+
+    def peak_memory() -> float:
+        """Of a first load that was already timed, if one is left."""
+        if not peaks:
+            first_load()
+        return peaks.pop()
+
+    return [
+        speed("2B generation, llama.cpp", 3, small, llama, 0, 64),
+        speed("2B prompt of 256, llama.cpp", 8, small, llama, 256, 0),
+        speed("2B generation, ik_llama.cpp", 1.4, small, ik, 0, 128),
+        speed("2B prompt of 256, ik_llama.cpp", 1.15, small, ik, 256, 0),
+        Case(
+            f"2B generation after {_DEPTH} tokens",
+            lambda: measure_generation(deep_model().loaded, 32, _DEPTH, 1).tokens_per_second,
+            {llama.name: llama_at_depth},
+            3,
+        ),
+        speed("27B generation", 3, large, llama, 0, 8),
+        speed("27B prompt of 32", 8, large, llama, 32, 0),
+        Case("27B first load", first_load, {"the limit": lambda: 90}, 1, "s"),
+        Case(
+            "27B peak memory, first load included",
+            peak_memory,
+            {"the PTQ1_0 file": lambda: packed.stat().st_size / 1e9},
+            1.25,
+            "GB",
+        ),
+        Case("27B launch to first token", lambda: launch()[0], {"the limit": lambda: 8}, 1, "s", warms_up=True),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("folder", "--llama", "--ik"):
+        parser.add_argument(name, type=lambda text: Path(text).absolute())
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+    arguments = parser.parse_args()
+    print(TABLE_HEADER)
+    for case in cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads):
+        if re.search(arguments.only, case.name):
+            print(table_row(measure(case, arguments.rounds)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
