@@ -67,7 +67,7 @@ def test_an_untied_head_and_a_draft_block(plain, tmp_path):
     )
     assert np.array_equal(LLM(drafting).logits(IDS), LLM(untied).logits(IDS))
     keys = rotation_keys(untied, 32, tied=False)
-    keys["prism.hadamard.weight_names"].append("blk.3.attn_q.weight")
+    keys["prism.hadamard.weight_names"].extend(["blk.3.attn_q.weight", "blk.3.nextn.eh_proj.weight"])
     keys["prism.hadamard.sign_mode"] = "identity"
     assert relative_error(rewritten(drafting, tmp_path / "rotated.gguf", keys), IDS) < FLOAT_ERROR
 

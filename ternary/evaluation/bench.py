@@ -58,13 +58,15 @@ def _repeat(model: LoadedModel, depth: int, prompt: int, generated: int, repetit
     rng, vocabulary = random.Random(0), model.config.vocabulary
     prefix = rng.choices(range(vocabulary), k=depth)
 
-    def run(index: int, max_tokens: int) -> Timings:
-        ids = [*prefix, index % vocabulary, *rng.choices(range(vocabulary), k=prompt - 1)]
+    def run(index: int, length: int, max_tokens: int) -> Timings:
+        ids = [*prefix, index % vocabulary, *rng.choices(range(vocabulary), k=length - 1)]
         options = GenerationOptions(max_tokens=max_tokens, ignore_eos=True, on_loop="warn", draft=False, seed=index)
         generation = model.generation(ids, options)
         with Stream(generation, model.engine().start) as stream:
             model.engine().start(generation)
             return stream.wait().timings
 
-    run(0, min(generated, 2))
-    return [run(index + 1, generated) for index in range(repetitions)]
+    if depth:  # a recurrent state keeps a checkpoint just before a prompt's last token
+        run(0, 1, 1)
+    run(1, prompt, min(generated, 2))
+    return [run(index + 2, prompt, generated) for index in range(repetitions)]

@@ -14,6 +14,7 @@ from ternary.model.head import check_finite
 
 Pooling = Literal["mean", "last"]
 _EMBED_SEQUENCES = 16  # in one pass; each needs a state
+_STATE_BYTES = 512 << 20  # for all of them, where that state is recurrent
 
 
 def embed(engine: Engine, texts: list[list[int]], pooling: Pooling, normalize: bool) -> np.ndarray:
@@ -23,14 +24,15 @@ def embed(engine: Engine, texts: list[list[int]], pooling: Pooling, normalize: b
         raise TernaryError(f"text {texts.index([])} is empty, so it has no vector")
     check_fits(engine, max(map(len, texts), default=0))
     vectors = np.zeros((len(texts), engine.model.config.width))
-    states = [engine.model.new_state() for _ in range(min(len(texts), _EMBED_SEQUENCES))]
+    most = min(len(texts), _EMBED_SEQUENCES, 1 + _STATE_BYTES // (1 + engine.model.config.memory_bytes(0)))
+    states = [engine.model.new_state() for _ in range(most)]
 
     def forward(feeds: list[Feed], starts: list[int]) -> np.ndarray:
         for feed, start in zip(feeds, starts, strict=True):
             feed.state.rewind(start)  # the later pieces of a long text come first in their batch, and keep their state
         return engine.model.forward(feeds)
 
-    for batch in _batches(texts):
+    for batch in _batches(texts, most):
         feeds = []
         for state, (index, start, stop) in zip(states, batch, strict=False):
             wanted = stop - start if pooling == "mean" else int(stop == len(texts[index]))
@@ -43,14 +45,14 @@ def embed(engine: Engine, texts: list[list[int]], pooling: Pooling, normalize: b
     return check_finite(vectors).astype(np.float32) if texts else vectors.astype(np.float32)
 
 
-def _batches(texts: list[list[int]]) -> Iterator[list[tuple[int, int, int]]]:
+def _batches(texts: list[list[int]], most: int) -> Iterator[list[tuple[int, int, int]]]:
     """Pieces (text, start, stop) that fit in one pass. Only a text longer than a pass is cut."""
     batch: list[tuple[int, int, int]] = []
     room = BATCH_TOKENS
     for index, ids in enumerate(texts):
         for start in range(0, len(ids), BATCH_TOKENS):
             stop = min(start + BATCH_TOKENS, len(ids))
-            if stop - start > room or len(batch) == _EMBED_SEQUENCES:
+            if stop - start > room or len(batch) == most:
                 yield batch
                 batch, room = [], BATCH_TOKENS
             batch.append((index, start, stop))

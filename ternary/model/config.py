@@ -68,7 +68,7 @@ class Config:
     epsilon: float
     blocks: tuple[Block, ...]
     rotations: Mapping[str, Rotation]  # by the name of the tensor
-    draft_blocks: int  # they follow the others in the file, and are not run
+    draft_prefixes: tuple[str, ...]  # of the tensors of draft (MTP) blocks, which are not run
     bitnet_activations: bool  # trained on activations with one int8 scale per token
     repairs: tuple[str, ...]
 
@@ -83,10 +83,6 @@ class Config:
         """Every tensor that is not a matrix."""
         shapes = {prefix + name: shape for prefix, layer in self.layers() for name, shape in layer.parameters().items()}
         return shapes | {FINAL_NORM: (self.width,)}
-
-    def is_draft(self, tensor_name: str) -> bool:
-        numbers = range(len(self.blocks), len(self.blocks) + self.draft_blocks)
-        return any(tensor_name.startswith(f"blk.{number}.") for number in numbers)
 
     def memory_bytes(self, positions: int) -> int:
         """What one sequence of this length takes."""
@@ -126,6 +122,7 @@ def _read(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
     width, blocks = keys.integer("embedding_length", records.MAX_WIDTH), keys.integer("block_count", _MAX_BLOCKS)
     keys.choice("embedding_length_out", (width, 0), width)
     draft_blocks = keys.integer("nextn_predict_layers", blocks - 1, 0, least=0)
+    draft_prefixes = tuple(f"blk.{number}." for number in range(blocks - draft_blocks, blocks))
     repairs = _settle_bitnet_gate(metadata, keys, name, vocabulary)
     config = Config(
         name=name,
@@ -134,8 +131,8 @@ def _read(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
         context=keys.integer("context_length", 2**32),
         epsilon=keys.real("attention.layer_norm_rms_epsilon"),
         blocks=tuple(ARCHITECTURES[name](Outline(keys, tensors, width, blocks - draft_blocks, rotation_keys))),
-        rotations=rotation.read_rotations(rotation_keys, name, tensors) if tensors else {},
-        draft_blocks=draft_blocks,
+        rotations=rotation.read_rotations(rotation_keys, name, tensors, draft_prefixes) if tensors else {},
+        draft_prefixes=draft_prefixes,
         bitnet_activations=name.startswith("bitnet") or metadata.get(BITNET_KEY) is True,
         repairs=repairs,
     )

@@ -17,8 +17,13 @@ _ROTATABLE = re.compile(r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(g
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
-def read_rotations(keys: Keys, architecture: str, tensors: Mapping[str, Tensor]) -> dict[str, Rotation]:
-    """By the name of the tensor. The embedding's rows are rotated back; as a tied head it is like any other matrix."""
+def read_rotations(
+    keys: Keys, architecture: str, tensors: Mapping[str, Tensor], skipped: tuple[str, ...]
+) -> dict[str, Rotation]:
+    """By the name of the tensor. The embedding's rows are rotated back; as a tied head it is like any other matrix.
+
+    Tensors whose names start with one of `skipped` are never run.
+    """
     if not keys:
         return {}
     if architecture not in _ARCHITECTURES:
@@ -32,7 +37,7 @@ def read_rotations(keys: Keys, architecture: str, tensors: Mapping[str, Tensor])
     if block.bit_count() != 1:
         raise keys.refusal("block_size", "a power of two")
     signs, rotations = _read_signs(keys), dict[int, Rotation]()
-    widths = {name: tensors[name].shape[-1] for name in _read_names(keys, version, tensors)}
+    widths = {name: tensors[name].shape[-1] for name in _read_names(keys, version, tensors, skipped)}
     for name, width in widths.items():
         if width % block or width > records.MAX_WIDTH:
             raise keys.refusal("block_size", f"a divisor of the {width} columns of {name}")
@@ -43,10 +48,11 @@ def read_rotations(keys: Keys, architecture: str, tensors: Mapping[str, Tensor])
     return {name: rotations[width] for name, width in widths.items()}
 
 
-def _read_names(keys: Keys, version: int, tensors: Mapping[str, Tensor]) -> list[str]:
+def _read_names(keys: Keys, version: int, tensors: Mapping[str, Tensor], skipped: tuple[str, ...]) -> list[str]:
     names, inverse = keys.strings("weight_names"), keys.strings("inverse_weight_names", [])
     if not names or len(set(names)) != len(names):
         raise keys.refusal("weight_names", "a list of one or more different names")
+    names = [name for name in names if not name.startswith(skipped)]
     for name in names:
         if name not in tensors or not _ROTATABLE.fullmatch(name):
             cause = "which cannot be rotated" if name in tensors else "which the file lacks"

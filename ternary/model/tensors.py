@@ -78,7 +78,7 @@ def _scale_name(matrix: str) -> str:
 def _check_tensors(file: GGUFFile, config: Config, needed: Shapes, optional: Shapes) -> None:
     known = needed | optional
     for name, tensor in file.tensors.items():
-        if name == ROPE_FACTORS or config.is_draft(name):
+        if name == ROPE_FACTORS or name.startswith(config.draft_prefixes):
             continue
         if name not in known:
             raise TernaryError(f"the {config.name} graph does not use the file's tensor {name!r}")

@@ -124,7 +124,7 @@ def check_weights(file: GGUFFile, config: Config) -> None:
     """Look for corruption in every parameter and in the first row of every matrix, which holds a whole-tensor scale."""
     find_matrices(file, config)
     parameters = config.parameter_shapes()
-    tensors = [tensor for tensor in file.tensors.values() if not config.is_draft(tensor.name)]
+    tensors = [tensor for tensor in file.tensors.values() if not tensor.name.startswith(config.draft_prefixes)]
     for tensor in tensors:
         if not np.isfinite(tensor.floats(0, None if tensor.name in parameters else 1)).all():
             raise TernaryError(f"tensor {tensor.name} is corrupt: it has non-finite values")
