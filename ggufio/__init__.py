@@ -5,7 +5,7 @@ from ggufio.file import GGUFFile, split_names
 from ggufio.header import ValueType
 from ggufio.strings import StringArray
 from ggufio.tensor import Tensor
-from ggufio.tiles import Tiles
+from ggufio.tile_sizes import Tiles
 from ggufio.types import TYPES, Codes, TensorType
 
 __all__ = [

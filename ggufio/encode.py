@@ -7,8 +7,8 @@ import numpy as np
 from ggufio.bits import trit_runs
 from ggufio.errors import GGUFError
 from ggufio.tensor import I2S_RUNS
-from ggufio.tiled import tl2_orders
-from ggufio.tiles import PUBLISHED, Tiles, tiles_fit
+from ggufio.tile_sizes import PUBLISHED, Tiles, tiles_fit
+from ggufio.tl_decoders import tl2_orders
 from ggufio.types import SCALE_TAIL, TYPES, Codes, TensorType
 
 

@@ -9,7 +9,7 @@ from ggufio.errors import GGUFError
 from ggufio.header import Header, ValueTypes, read_header
 from ggufio.source import Source
 from ggufio.tensor import I2S_RUNS, Tensor
-from ggufio.tiles import TileFinder
+from ggufio.tile_sizes import TileFinder
 from ggufio.type_ids import settle_types
 
 _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ggufio import tiled
+from ggufio import tl_decoders
 from ggufio.bits import unpack
 from ggufio.blocks import DECODERS
 from ggufio.errors import GGUFError
 from ggufio.header import TensorEntry
 from ggufio.source import Source
-from ggufio.tiles import TileFinder, Tiles
+from ggufio.tile_sizes import TileFinder, Tiles
 from ggufio.types import SCALE_TAIL, Codes, TensorType, round_up
 
 # Weights in a run of I2_S, by the processor that the quantizer was built for.
@@ -107,7 +107,7 @@ class Tensor:
                 codes = self._tiled_codes(start, stop, self.tiles) if self.tiles else self._i2s_codes(start, stop)
                 scale = self.read(self.nbytes - SCALE_TAIL, 4).view("<f4")
                 result = Codes(codes, np.full((stop - start, 1), scale, np.float32))
-        except tiled.ImpossibleCode:
+        except tl_decoders.ImpossibleCode:
             raise GGUFError(f"tensor {self.name} is corrupt: it holds a code that {self.type.name} lacks") from None
         if not all(np.isfinite(values).all() for values in result[1:] if values is not None):
             raise GGUFError(f"tensor {self.name} is corrupt: it has a non-finite scale")
@@ -130,7 +130,7 @@ class Tensor:
             packed = self.read((first + low) // 4, (high - low) // 4)
             words = packed.view(np.uint64)
             if np.bitwise_or.reduce(words & (words >> 1)) & 0x5555555555555555:
-                raise tiled.ImpossibleCode
+                raise tl_decoders.ImpossibleCode
             unpack(packed, 2, self._i2s_run // 4, high_first=True, out=codes[low:high])
         return codes[begin - first : end - first].reshape(stop - start, self._columns)
 
@@ -139,9 +139,9 @@ class Tensor:
         codes = np.empty((round_up(stop, tiles.rows) - first, self._columns), np.uint8)
         for tile, out in enumerate(codes.reshape(-1, tiles.rows, self._columns), first // tiles.rows):
             if self.type.name == "TL1":
-                tiled.decode_tl1(self.read, tile, tiles, out)
+                tl_decoders.decode_tl1(self.read, tile, tiles, out)
             else:
-                tiled.decode_tl2(self.read, tile, tiles, self._rows, out)
+                tl_decoders.decode_tl2(self.read, tile, tiles, self._rows, out)
         return codes[start - first : stop - first]
 
     def _block_codes(self, start: int, stop: int) -> Codes:
@@ -169,7 +169,7 @@ class Tensor:
         with np.errstate(invalid="ignore"):  # non-finite scales are reported by name
             codes, scales, mins = DECODERS[kind.name](blocks)
         if kind.name.startswith("IQ2_BN") and codes.max() >= kind.levels:
-            raise tiled.ImpossibleCode
+            raise tl_decoders.ImpossibleCode
         return Codes(
             codes.reshape(rows, -1), scales.reshape(rows, -1), None if mins is None else mins.reshape(rows, -1)
         )

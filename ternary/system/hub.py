@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ggufio import split_names
-from ggufio.tiles import CONFIG_NAME
+from ggufio.tile_sizes import CONFIG_NAME
 from ternary.errors import TernaryError
 
 PREFIX = "hf:"

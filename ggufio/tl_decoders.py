@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from ggufio.tiles import Tiles
+from ggufio.tile_sizes import Tiles
 
 # Reads (offset, size) from the tensor's bytes.
 Read = Callable[[int, int], np.ndarray]
