@@ -40,6 +40,7 @@ class Source:
             raise GGUFError(f"cannot open {path}: {getattr(error, 'strerror', None) or error}") from None
         self.size = self._stamp[0]
         self._map: weakref.ref[mmap.mmap] | None = None  # it lasts only as long as its views
+        self._kept_views: list[np.ndarray] = []
         # Only Windows reads through the file's position. Elsewhere a fork could copy a lock while it is held.
         self._position_lock = contextlib.nullcontext() if hasattr(os, "pread") else threading.Lock()
 
@@ -56,6 +57,10 @@ class Source:
                 raise GGUFError(f"cannot map {self.path}: {error.strerror}") from None
             self._map = weakref.ref(mapping)
         return np.frombuffer(mapping, np.uint8, size, offset)
+
+    def keep_mapped(self, offset: int, size: int) -> int:
+        self._kept_views.append(self.view(offset, size))
+        return self._kept_views[-1].ctypes.data
 
     def read(self, offset: int, size: int) -> np.ndarray:
         """Unlike a view, a copy leaves none of the file's pages in this process's resident memory."""
@@ -99,6 +104,7 @@ class Source:
         return status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
+        self._kept_views.clear()
         self._file.close()
 
     def _check_open(self) -> None:

@@ -1,7 +1,7 @@
 """One tensor of an open file, decoded a range of rows at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -61,6 +61,10 @@ class Tensor:
         """The stored bytes, as a read-only view of the memory map."""
         return self._source.view(self.offset, self.nbytes)
 
+    def map(self) -> int:
+        """The address of the stored bytes, for native code. Unlike `data`, it keeps nothing mapped past `close`."""
+        return self._source.keep_mapped(self.offset, self.nbytes)
+
     def read(self, offset: int, size: int) -> np.ndarray:
         """Some of the stored bytes, without mapping their pages into this process."""
         return self._source.read(self._locate(offset, size), size)
@@ -80,12 +84,7 @@ class Tensor:
         """Rows `start` to `stop` as float32 [rows, K]. A vector is one row, and comes back as a vector."""
         start, stop = self._row_range(start, stop)
         if self.type.levels:
-            codes, scales, mins = self.codes(start, stop)
-            values = codes.reshape(*scales.shape, self.type.group or self._columns).astype(np.float32)
-            values -= self.type.zero
-            values *= scales[..., None]
-            if mins is not None:
-                values += mins[..., None]
+            values = self._weights(self.codes(start, stop))
         else:
             row_bytes = self._columns * self.type.block_bytes
             stored = self.read(start * row_bytes, (stop - start) * row_bytes).view(_FLOAT_STORAGE[self.type.name])
@@ -94,6 +93,14 @@ class Tensor:
             else:
                 values = stored.astype(np.float32)
         return values.reshape(-1) if len(self.shape) == 1 else values.reshape(stop - start, self._columns)
+
+    def take(self, rows: Sequence[int]) -> np.ndarray:
+        """These rows of a matrix as float32 [rows, K]. Those of a block type are decoded together."""
+        if not self.type.group:
+            return np.concatenate([self.floats(row, row + 1) for row in rows])
+        row_bytes = self.nbytes // self._rows
+        stored = np.concatenate([self.read(self._row_range(row, row + 1)[0] * row_bytes, row_bytes) for row in rows])
+        return self._weights(self._finite(self._decode(stored, len(rows)))).reshape(len(rows), self._columns)
 
     def codes(self, start: int = 0, stop: int | None = None) -> Codes:
         """Rows `start` to `stop` of a quantized tensor, without rounding anything."""
@@ -109,9 +116,21 @@ class Tensor:
                 result = Codes(codes, np.full((stop - start, 1), scale, np.float32))
         except tl_decoders.ImpossibleCode:
             raise GGUFError(f"tensor {self.name} is corrupt: it holds a code that {self.type.name} lacks") from None
+        return self._finite(result)
+
+    def _finite(self, result: Codes) -> Codes:
         if not all(np.isfinite(values).all() for values in result[1:] if values is not None):
             raise GGUFError(f"tensor {self.name} is corrupt: it has a non-finite scale")
         return result
+
+    def _weights(self, rows: Codes) -> np.ndarray:
+        codes, scales, mins = rows
+        values = codes.reshape(*scales.shape, self.type.group or self._columns).astype(np.float32)
+        values -= self.type.zero
+        values *= scales[..., None]
+        if mins is not None:
+            values += mins[..., None]
+        return values
 
     def _row_range(self, start: int, stop: int | None) -> tuple[int, int]:
         """As in a slice, `stop` may pass the last row."""
@@ -163,9 +182,12 @@ class Tensor:
         return Codes(result.codes[wanted], result.scales[wanted], None if result.mins is None else result.mins[wanted])
 
     def _decode_rows(self, start: int, stop: int) -> Codes:
-        kind, rows, row_bytes = self.type, stop - start, self.nbytes // self._rows
-        stored = self.read(start * row_bytes, rows * row_bytes)
-        blocks = stored.reshape(-1, row_bytes if kind.row_scale_bytes else kind.block_bytes)
+        row_bytes = self.nbytes // self._rows
+        return self._decode(self.read(start * row_bytes, (stop - start) * row_bytes), stop - start)
+
+    def _decode(self, stored: np.ndarray, rows: int) -> Codes:
+        kind = self.type
+        blocks = stored.reshape(-1, len(stored) // rows if kind.row_scale_bytes else kind.block_bytes)
         with np.errstate(invalid="ignore"):  # non-finite scales are reported by name
             codes, scales, mins = DECODERS[kind.name](blocks)
         if kind.name.startswith("IQ2_BN") and codes.max() >= kind.levels:

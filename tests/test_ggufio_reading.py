@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import DEMO, ROOT, TINY_BITNET
+from model_files import random_matrix, tensor
 
 from ggufio import GGUFError, GGUFFile
+from ggufio.writer import write_gguf
 
 
 @pytest.fixture(params=[(), ("preadv",), ("preadv", "pread")], ids=["Linux", "old macOS", "Windows"])
@@ -56,8 +58,10 @@ def test_reads_stay_within_the_tensor_and_the_array():
 SHRINKING = """
 import os, sys
 import numpy as np
-import ggufio.header, ggufio.source
+import ggufio.header, ggufio.sourcefrom model_files import random_matrix, tensor
+
 from ggufio import GGUFError, GGUFFile
+from ggufio.writer import write_gguf
 
 path, moment = sys.argv[1:]
 ggufio.source._LARGEST_READ = 4096
@@ -116,3 +120,14 @@ def test_only_a_view_in_use_keeps_the_file_mapped(each_system, tmp_path):
     assert is_mapped() and np.array_equal(view[:64], copy)
     del view
     assert not is_mapped()
+
+
+@pytest.mark.parametrize("type_name", ["F16", "I2_S", "Q1_0", "PTQ1_0", "Q8_0"])
+def test_take_gives_the_rows_in_the_order_asked(tmp_path, type_name):
+    values = random_matrix(np.random.default_rng(0), (9, 256), type_name)
+    write_gguf(tmp_path / "table.gguf", {}, [tensor("table", values, type_name)])
+    with GGUFFile(tmp_path / "table.gguf") as file:
+        table = file.tensors["table"]
+        assert np.array_equal(table.take([8, 0, 3, 3]), table.floats()[[8, 0, 3, 3]])
+        with pytest.raises(GGUFError, match="9 rows"):
+            table.take([9])

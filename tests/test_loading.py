@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -236,3 +237,16 @@ def test_a_file_that_shrinks_during_a_pass_gives_an_error_and_no_crash(tmp_path,
     command = [sys.executable, "-c", SHRINKS_DURING_A_PASS, path, str(screen_from)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=300)
     assert (done.returncode, "was changed while it was open" in done.stdout) == (0, True), done.stderr
+
+
+def test_without_pread_a_screened_head_is_mapped_only_until_the_model_is_closed(screen_small_heads, monkeypatch):
+    """As on Windows, where a mapped file cannot be replaced."""
+    expected = outputs(TINY_BITNET)
+    for name in ("pread", "preadv"):
+        monkeypatch.delattr(os, name, raising=False)
+    assert outputs(TINY_BITNET) == expected
+    with LLM(TINY_BITNET) as llm:
+        weights = llm.loaded.weights  # as a kept traceback would hold them
+        mapping = weakref.ref(weights.file.tensors["token_embd.weight"].data.base.obj)
+        assert mapping() is not None
+    assert mapping() is None

@@ -40,6 +40,7 @@ def describe(file: GGUFFile) -> dict[str, Any]:
         "weights": weights,
         "bits_per_weight": round(8 * sum(tensor.nbytes for tensor in tensors) / max(weights, 1), 3),
         "types": dict(types),
+        "i2s_layout": file.i2s_layout if "I2_S" in types else None,
         **_verdict(file),
         "tensors": [{"name": tensor.name, "shape": tensor.shape, "type": tensor.type.name} for tensor in tensors],
     }

@@ -196,6 +196,7 @@ class DenseMatrix:
     data: np.ndarray
     file: int = -1  # with `file_offset`, where picked rows are read from, in place of `data`
     file_offset: int = 0
+    mapping: int = 0  # or the address of the mapped file's weights, in place of `data`
     scale: float = 1.0
     rotation: Rotation | None = None
 

@@ -122,6 +122,7 @@ def _multiply_bytes(
         Call(layout.kernel, {"layout": layout}, layout.table_kernel),
         [product.out],
         **_product_arguments(program, rounded, product),
+        weights=matrix.data,
         row_scales=matrix.row_scales,
         segments=_segments_offset(matrix.columns),
         picks=picks,
@@ -136,6 +137,7 @@ def _multiply_floats(
         Call("dense", {"format": matrix.kind, "tail": matrix.columns % program.pool.isa.lanes}),
         [product.out],
         **_product_arguments(program, x, product),
+        weights=matrix.mapping or matrix.data,
         scale=matrix.scale,
         picks=picks,
         read=system_function("pread") if picks is not None and matrix.file >= 0 else None,
@@ -165,7 +167,6 @@ def _product_arguments(program: Program, source: np.ndarray, product: Product) -
         "out": out,
         "out_stride": out.strides[0],
         "combine": int(combine),
-        "weights": matrix.data,
         "rows": matrix.rows,
         "columns": matrix.columns,
     }

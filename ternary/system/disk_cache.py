@@ -35,15 +35,16 @@ def source_digest(*places: Path) -> str:
 
 
 def store(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    """Write a file that appears whole or not at all. A full or read-only disk only costs the next launch time."""
+    """Write a file that appears whole or not at all. A full or read-only disk only costs the next launch time.
+
+    It does not wait for the disk: readers verify checksums, so what a power cut leaves is only rebuilt.
+    """
     partial = path.with_name(f"{uuid.uuid4().hex}{_PARTIAL}")
     try:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with partial.open("wb") as file:
                 file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
             partial.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -32,7 +32,7 @@ def leave_in_file(stored: StoredMatrix) -> DenseMatrix:
     """For a matrix of which few rows are needed. While its `file` is set, call `fill` before using all of it."""
     tensor, (rows, columns) = stored.tensor, stored.shape
     if not hasattr(os, "pread"):  # Windows, which lets nobody shrink a mapped file
-        return DenseMatrix(tensor.type.name, rows, columns, tensor.data)
+        return DenseMatrix(tensor.type.name, rows, columns, np.empty(0, np.uint8), mapping=tensor.map())
     return DenseMatrix(tensor.type.name, rows, columns, memory.zeros(tensor.nbytes), tensor.fileno, tensor.offset)
 
 

@@ -47,10 +47,8 @@ class Weights:
     unread_head: StoredMatrix | None
 
     def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
-        table = self.file.tensors[EMBEDDING]
         with self.reading_file():
-            for row, token in enumerate(tokens):
-                out[row] = table.floats(token, token + 1)
+            out[: len(tokens)] = self.file.tensors[EMBEDDING].take(tokens)
 
     def read_whole_head(self) -> None:
         if self.unread_head:
