@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import DEMO, ROOT, TINY_BITNET
-from model_files import random_matrix, tensor
+from model_files import random_matrix
+from model_files import tensor as new_tensor
 
 from ggufio import GGUFError, GGUFFile
 from ggufio.writer import write_gguf
@@ -58,10 +59,8 @@ def test_reads_stay_within_the_tensor_and_the_array():
 SHRINKING = """
 import os, sys
 import numpy as np
-import ggufio.header, ggufio.sourcefrom model_files import random_matrix, tensor
-
+import ggufio.header, ggufio.source
 from ggufio import GGUFError, GGUFFile
-from ggufio.writer import write_gguf
 
 path, moment = sys.argv[1:]
 ggufio.source._LARGEST_READ = 4096
@@ -125,7 +124,7 @@ def test_only_a_view_in_use_keeps_the_file_mapped(each_system, tmp_path):
 @pytest.mark.parametrize("type_name", ["F16", "I2_S", "Q1_0", "PTQ1_0", "Q8_0"])
 def test_take_gives_the_rows_in_the_order_asked(tmp_path, type_name):
     values = random_matrix(np.random.default_rng(0), (9, 256), type_name)
-    write_gguf(tmp_path / "table.gguf", {}, [tensor("table", values, type_name)])
+    write_gguf(tmp_path / "table.gguf", {}, [new_tensor("table", values, type_name)])
     with GGUFFile(tmp_path / "table.gguf") as file:
         table = file.tensors["table"]
         assert np.array_equal(table.take([8, 0, 3, 3]), table.floats()[[8, 0, 3, 3]])
