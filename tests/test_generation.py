@@ -140,12 +140,16 @@ def test_log_probabilities_are_the_models_own(demo):
 
 def test_loop_policies():
     llm = LLM(TINY_BITNET)
-    off, warn, stop, escape = (llm.generate(PROMPT, on_loop=p, **LOOPING) for p in ("off", "warn", "stop", "escape"))
+    off, warn, stop, escape = (
+        llm.generate("The city", on_loop=p, **LOOPING) for p in ("off", "warn", "stop", "escape")
+    )
     assert (off.loop, warn.tokens, warn.finish_reason) == (None, off.tokens, "length")
-    assert warn.loop == stop.loop == escape.loop == find_loop(off.tokens, off.prompt_tokens) != None  # noqa: E711
+    assert warn.loop == find_loop(off.tokens, off.prompt_tokens) != None  # noqa: E711
     assert (stop.finish_reason, escape.finish_reason) == ("loop", "length")
-    assert stop.tokens == off.tokens[: len(stop.tokens)] == escape.tokens[: len(stop.tokens)]
-    assert escape.tokens != off.tokens
+    assert stop.tokens == off.tokens[: stop.loop.start + max(2 * stop.loop.period, 32)]
+    first_copy = escape.loop.start + escape.loop.period
+    assert escape.tokens[:first_copy] == off.tokens[:first_copy]
+    assert find_loop(escape.tokens) is None
 
 
 @pytest.mark.parametrize("options", [GREEDY, {"seed": 5, "repeat_penalty": 1.1}])

@@ -11,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggufio import GGUFFile
-from ternary.loops import Escape, Loop, LoopDetector, find_loop
+from ternary.loops import Loop, find_loop
+from ternary.loops.escape import Escape
+from ternary.loops.steering import Steering
 from ternary.sampling import Candidates, Sampler, SamplingOptions
 from ternary.tokenizer import Tokenizer
 
@@ -121,51 +123,47 @@ WORDS = [f" {first}{second}o".encode() for first in "bdfgklmn" for second in "ae
 PIECES = WORDS + [word.title() for word in WORDS]
 
 
-def write(piece, escape, margin):
-    """Greedy text from a model that is `margin` sure of a cycle of 12 words, in either of two spellings."""
-    detector = LoopDetector()
-    first = [Escape(detector, piece)] if escape else []
-    sampler = Sampler(SamplingOptions(temperature=0), len(PIECES), piece, first)
+def write(piece, margin):
+    """Greedy text under `escape`, from a model that is `margin` sure of a cycle of 12 words in either spelling."""
+    escape = Escape([], piece)
+    sampler = Sampler(SamplingOptions(temperature=0), len(PIECES), piece, [escape.steering])
     noise, tokens = np.random.default_rng(0), [0]
-    for _ in range(500):
+    while len(tokens) <= 500:
         logits = noise.random(len(PIECES), dtype=np.float32)
         word = (tokens[-1] % len(WORDS) + 1) % 12
         logits[[word, word + len(WORDS)]] = margin, margin - 0.1
         k, touched = sampler.needs(tokens)
         ids = np.union1d(touched, np.argsort(-logits)[: k + len(touched)])
         tokens.append(sampler.pick(Candidates(ids, logits[ids]), tokens))
-        detector.push(tokens[-1])
+        if (kept := escape.push(tokens[-1])) is not None:
+            del tokens[1 + kept :]
     return tokens[1:]
 
 
 @pytest.mark.parametrize("margin", [3, 15, 60])
-def test_escape_waits_for_a_loop_then_leaves_it_and_its_respellings(margin):
-    plain, escaped = (write(PIECES.__getitem__, escape, margin) for escape in (False, True))
-    seen = next(length for length in range(500) if find_loop(plain[:length]))
-    assert escaped[:seen] == plain[:seen]
-    assert find_loop([token % len(WORDS) for token in escaped[seen:]]) is None
+def test_escape_leaves_a_loop_and_its_respellings(margin):
+    escaped = write(PIECES.__getitem__, margin)
+    assert escaped[:12] == [*range(1, 12), 0]
+    assert find_loop([token % len(WORDS) for token in escaped]) is None
 
 
 def test_escape_works_without_a_tokenizer():
-    assert find_loop(write(None, True, 8)[96:]) is None
+    assert find_loop(write(None, 8)) is None
 
 
 @pytest.mark.parametrize("cycle", [[b"!"], [b"\n"], [b""], [b"ha"], [b" 0", b","], ["很".encode(), "好".encode()]])
-def test_escape_also_lowers_cycles_without_words(cycle):
-    detector = LoopDetector()
-    for step in range(96):
-        detector.push(step % len(cycle))
-    logits = Escape(detector, cycle.__getitem__)(Candidates(np.arange(3), np.zeros(3, np.float32)), []).logits
+def test_steering_also_lowers_cycles_without_words(cycle):
+    steering = Steering(cycle.__getitem__)
+    steering.extend([step % len(cycle) for step in range(96)])
+    logits = steering(Candidates(np.arange(3), np.zeros(3, np.float32)), []).logits
     assert logits[0] < -20
     assert logits[1:].tolist() == [0, 0]
 
 
-def test_escape_does_not_break_off_inside_a_word():
-    pieces = [*WORDS[:10], b" beauti", b"ful"]
-    detector = LoopDetector()
-    escape = Escape(detector, pieces.__getitem__)
-    for token in [*list(range(12)) * 8, 3, 1, 9, 10]:
-        detector.push(token)
-    assert escape.touched([]).tolist() == []
-    detector.push(11)
-    assert set(escape.touched([]).tolist()) == {0, 3}  # both have followed this word
+def test_steering_presses_between_words_rather_than_inside_one():
+    steering = Steering([*WORDS[:10], b" beauti", b"ful"].__getitem__)
+    level = Candidates(np.arange(12), np.zeros(12, np.float32))
+    steering.extend([*range(12), 0, *range(3, 11)])
+    assert steering(level, []).logits[11] > -3
+    steering.extend([11])
+    assert steering(level, []).logits[0] < -20

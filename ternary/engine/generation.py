@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ternary.engine.delivery import Delivery
 from ternary.engine.drafts import Drafter
 from ternary.engine.forks import forks_wait
 from ternary.engine.options import GenerationOptions
 from ternary.engine.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
-from ternary.engine.text import TextFilter
 from ternary.errors import ContextError, TernaryError, out_of_memory
-from ternary.loops import Escape, Loop, LoopDetector
+from ternary.loops.escape import Escape
+from ternary.loops.stop import Stop
+from ternary.loops.watch import Warn, Watch
 from ternary.model.head import Head
-from ternary.sampling import Candidates, LogitBias, Sampler, Stage
+from ternary.sampling import Candidates, LogitBias, Piece, Sampler, Stage
 from ternary.sampling.probabilities import log_softmax
 from ternary.tokenizer import Tokenizer
 
@@ -55,13 +57,12 @@ class Generation:
         assert limit is not None
         self._end = int(min(len(prompt) + limit, context))
         self._end_reason: FinishReason = "length" if len(prompt) + limit <= context else "context"
-        self._tokenizer, self.stop_ids = tokenizer, tokenizer.stop_ids if tokenizer else frozenset[int]()
-        self._detector = None if options.on_loop == "off" else LoopDetector(prompt)
+        self.stop_ids = tokenizer.stop_ids if tokenizer else frozenset[int]()
+        self._delivery = Delivery(tokenizer, options.stops)
+        piece = self._delivery.piece if tokenizer else None
+        self._watch = self._new_watch(piece)
         self._drafter = Drafter() if options.draft else None
-        self._sampler = Sampler(options, vocabulary, self._piece if tokenizer else None, self._first_stages())
-        self._filter, self._text = TextFilter(options.stops), list[str]()
-        self._logprobs: list[TokenLogprob] = []
-        self._reported_logprobs = 0
+        self._sampler = Sampler(options, vocabulary, piece, self._first_stages())
         self._started = self._first_pick = self._last_pick = 0.0
         self._picks = 0
 
@@ -90,8 +91,12 @@ class Generation:
     def guesses(self, most: int) -> list[int]:
         return self._drafter.guess(self.history, min(most, self._end - len(self.history) - 1)) if self._drafter else []
 
-    def advance(self, head: Head, row: int) -> int:
-        """Choose the next token from one of the head's rows."""
+    def cycle_guesses(self, most: int) -> list[int]:
+        """The rest of a suspected loop, which is sure enough to be worth a long pass."""
+        return self._watch.guess(min(most, self._end - len(self.history) - 1)) if self._drafter else []
+
+    def advance(self, head: Head, row: int) -> int | None:
+        """Choose the next token from one of the head's rows. None if the history has been rewound instead."""
         logprobs = None if self._options.logprobs is None else log_softmax(head.logits(row))
         allowed = self._constraint.allowed() if self._constraint else None
         candidates = Candidates(*head.candidates(row, self._sampler.needs(self.history), allowed))
@@ -102,57 +107,70 @@ class Generation:
         self._first_pick = self._first_pick or self._last_pick
         if token in self.stop_ids and not self._options.ignore_eos:
             self._finish("eos")
-        else:
-            if logprobs is not None:
-                self._logprobs.append(_token_logprob(token, logprobs, self._options.logprobs or 0))
-            self._append(token)
-        return token
+            return token
+        entry = None if logprobs is None else _token_logprob(token, logprobs, self._options.logprobs or 0)
+        return token if self._append(token, entry) else None
 
-    def _append(self, token: int) -> None:
+    def _append(self, token: int, logprob: TokenLogprob | None) -> bool:
+        """False if the token has been taken back, with others."""
         self.history.append(token)
         if self._constraint:
             self._constraint.push(token)
         if self._drafter:
             self._drafter.observe(self.history)
-        self._report(self._filter.push(self._piece(token), self._control_spelling(token)))
-        if self._detector:
-            self._detector.push(token)
-        if self._filter.stopped:
+        self._delivery.hold(token, logprob)
+        kept = self._watch.push(token)
+        if self._delivery.stopped:
             self._finish("stop")
-        elif self._loop and self._options.on_loop == "stop":
-            self._finish("loop")
+        elif kept is not None and isinstance(self._watch, Escape):
+            self._rewind(kept)
+            return False
+        elif kept is not None:
+            self._finish("loop", kept)
         elif len(self.history) == self._end:
-            self._finish(self._end_reason)
+            kept = self._watch.at_limit()
+            self._finish(self._end_reason if kept is None else "loop", kept)
+        else:
+            self._report(self._delivery.release(self._watch.settled))
+        return True
 
-    @property
-    def _loop(self) -> Loop | None:
-        return self._detector.first_loop if self._detector else None
+    def _rewind(self, kept: int) -> None:
+        """The random numbers go on from where they are: one was drawn for each choice, however passes were cut."""
+        del self.history[len(self.prompt) + kept :]
+        self._report(self._delivery.release(kept))
+        self._delivery.drop_held()
+        if self._constraint:
+            self._constraint.restart(self._delivery.tokens)
+        if self._drafter:
+            self._drafter = Drafter()
+
+    def _new_watch(self, piece: Piece | None) -> Watch:
+        match self._options.on_loop:
+            case "stop":
+                bounds = self._constraint.bounds(self._delivery.piece) if self._constraint else None
+                return Stop(self.prompt, piece, bounds.vouched if bounds else None)
+            case "escape":
+                return Escape(self.prompt, piece)
+            case "warn":
+                return Warn(self.prompt)
+        return Watch()
 
     def _first_stages(self) -> list[Stage]:
         stages: list[Stage] = []
         if self._options.ignore_eos and self.stop_ids:
             stages.append(LogitBias(dict.fromkeys(self.stop_ids, -math.inf)))
-        if self._detector and self._options.on_loop == "escape":
-            stages.append(Escape(self._detector, self._piece if self._tokenizer else None))
+        if isinstance(self._watch, Escape):
+            stages.append(self._watch.steering)
         return stages
 
-    def _piece(self, token: int) -> bytes:
-        # Some heads have padding rows past the tokenizer's last token.
-        return self._tokenizer.piece(token) if self._tokenizer and token < len(self._tokenizer) else b""
+    def _report(self, reports: list[Progress]) -> None:
+        if self.reports_progress:
+            for progress in reports:
+                self.listener(progress)
 
-    def _control_spelling(self, token: int) -> str:
-        if self._tokenizer and token in self._tokenizer.control_ids:
-            return self._tokenizer.spelling(token).decode(errors="replace")
-        return ""
-
-    def _report(self, text: str, last: bool = False) -> None:
-        self._text.append(text)
-        if self.reports_progress and (text or (last and len(self._logprobs) > self._reported_logprobs)):
-            self.listener(Progress(text, self._logprobs[self._reported_logprobs :]))
-            self._reported_logprobs = len(self._logprobs)
-
-    def _finish(self, reason: FinishReason) -> None:
-        self._report(self._filter.flush(), last=True)
+    def _finish(self, reason: FinishReason, kept: int | None = None) -> None:
+        delivery = self._delivery
+        self._report(delivery.release(kept) + delivery.flush())
         processed = len(self.prompt) - self.cached_tokens
         timings = Timings(
             self._load_seconds,
@@ -160,13 +178,13 @@ class Generation:
             (self._picks - 1) / (self._last_pick - self._first_pick) if self._picks > 1 else 0.0,
         )
         result = Result(
-            text="".join(self._text),
-            tokens=self.history[len(self.prompt) :],
+            text=delivery.text,
+            tokens=delivery.tokens,
             prompt_tokens=self.prompt,
             finish_reason=reason,
             timings=timings,
-            loop=self._loop,
-            logprobs=None if self._options.logprobs is None else self._logprobs,
+            loop=self._watch.loop,
+            logprobs=None if self._options.logprobs is None else delivery.logprobs,
             cached_tokens=self.cached_tokens,
             dropped_messages=self.dropped_messages,
         )

@@ -21,7 +21,7 @@ class GenerationOptions(SamplingOptions):
     max_tokens: int | None = None  # None or -1: until the end of the text or of the context
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
-    on_loop: OnLoop | None = None  # "stop", or with a JSON schema "warn"
+    on_loop: OnLoop | None = "stop"  # None is the default too
     logprobs: int | None = None  # how many alternatives to give beside each token's own log-probability
     json_schema: Mapping[str, Any] | str | None = None
     draft: bool = True
@@ -43,8 +43,7 @@ class GenerationOptions(SamplingOptions):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_integer(name, value, lowest, highest))
         if self.on_loop is None:
-            # A schema may demand repetition, so by default nothing is cut or steered.
-            object.__setattr__(self, "on_loop", "stop" if self.json_schema is None else "warn")
+            object.__setattr__(self, "on_loop", "stop")
         if self.on_loop not in get_args(OnLoop):
             raise TernaryError(f"on_loop must be one of {', '.join(get_args(OnLoop))}, not {brief(self.on_loop)}")
         stops = self.stops

@@ -31,7 +31,7 @@ class Result:
     prompt_tokens: list[int]
     finish_reason: FinishReason
     timings: Timings
-    loop: Loop | None = None  # the first one seen; `start` indexes `tokens`
+    loop: Loop | None = None  # the one that was cut, escaped or warned of; `start` indexes `tokens`
     logprobs: list[TokenLogprob] | None = None
     cached_tokens: int = 0  # of the prompt, which did not have to be processed
     dropped_messages: int = 0  # in a chat, the oldest ones that no longer fitted in the context

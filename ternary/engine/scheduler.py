@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from ternary.engine.generation import Generation
 from ternary.engine.marks import likely_forks
 from ternary.model.graph import BATCH_TOKENS, Feed, Model
-from ternary.model.head import Head
+from ternary.model.head import HEAD_ROWS, Head
 from ternary.model.state import SequenceState
 
 MAX_SLOTS = 64
 _PROMPT_PIECE = 64  # prompt tokens in a pass while other sequences are waiting for their next token
 _CHEAP_ROWS = 8  # guesses fill a pass up to this many tokens; past it, a token costs its full price
+_LONGEST_REPLAY = 192  # tokens before a long draft that a recurrent state may have to read again after a miss
 
 log = logging.getLogger(__name__)
 
@@ -133,14 +134,12 @@ class Scheduler:
         return self._model.new_state() if len(self._scopes) < self._slots else self._idle.pop(0)
 
     def _plan(self) -> dict[Generation, Feed]:
-        feeds: dict[Generation, Feed] = {}
         running = [entry for request in self._requests for entry in request.running.items()]
         writing = {generation: state for generation, state in running if _unread(generation, state) == 1}
-        spare = max(0, _CHEAP_ROWS - len(writing))
-        for generation, state in writing.items():
-            guesses = generation.guesses(spare)
-            spare -= len(guesses)
-            feeds[generation] = Feed(state, [generation.history[-1], *guesses], 1 + len(guesses), len(guesses))
+        guesses = _share_guesses(list(writing), len(running))
+        feeds = {
+            generation: _next_tokens(generation, state, guesses[generation]) for generation, state in writing.items()
+        }
         # Each request gets an equal part of the room. The shortest go first, and leave what they do not need.
         groups = ([entry for entry in request.running.items() if entry[0] not in writing] for request in self._requests)
         reading = sorted(filter(None, groups), key=lambda group: sum(_unread(*entry) for entry in group))
@@ -157,13 +156,14 @@ class Scheduler:
         """Take one token, and another for each guess that proves right."""
         if not feed.wanted:
             return
-        guesses, right = feed.tokens[len(feed.tokens) - feed.guesses :], 0
+        guesses, right = feed.tokens[len(feed.tokens) - feed.wanted + 1 :], 0
         try:
-            for guess in [*guesses, None]:
+            for guess in [*guesses, -1]:
                 if generation.done or generation.advance(self._head, first_row + right) != guess:
                     break
                 right += 1
-            feed.state.rewind(len(feed.state.tokens) - feed.guesses + right)
+            length = len(feed.state.tokens) - len(guesses) + right
+            feed.state.rewind(length if generation.done else min(length, len(generation.history) - 1))
         except BaseException as error:  # a user's sampling stage may raise anything
             feed.state.rewind(0)
             generation.fail(error)
@@ -175,6 +175,33 @@ def _leaves(generation: Generation) -> bool:
 
 def _unread(generation: Generation, state: SequenceState) -> int:
     return len(generation.history) - len(state.tokens)
+
+
+def _share_guesses(writing: list[Generation], running: int) -> dict[Generation, list[int]]:
+    """Suspected loops share a long pass. Other guesses only fill a short one."""
+    looping = [generation for generation in writing if generation.cycle_guesses(1)]
+    guesses: dict[Generation, list[int]] = {}
+    spare = max(0, _CHEAP_ROWS - len(writing))
+    for generation in writing:
+        if generation not in looping:
+            guesses[generation] = generation.guesses(spare)
+            spare -= len(guesses[generation])
+    rows = HEAD_ROWS if len(looping) == running else _PROMPT_PIECE
+    room = max(0, rows - running - sum(map(len, guesses.values())))
+    for index, generation in enumerate(looping):
+        guesses[generation] = generation.cycle_guesses(room // (len(looping) - index))
+        room -= len(guesses[generation])
+    return guesses
+
+
+def _next_tokens(generation: Generation, state: SequenceState, guesses: list[int]) -> Feed:
+    tokens, position = [generation.history[-1], *guesses], len(state.tokens)
+    if len(guesses) < _CHEAP_ROWS:
+        return Feed(state, tokens, len(tokens), len(guesses))
+    # Too many to be rewound at no cost. The last few tokens may be such guesses, so look before them for a checkpoint.
+    if position - state.resumable(max(position - _CHEAP_ROWS, 0)) > _LONGEST_REPLAY:
+        state.marks = [position + 1]
+    return Feed(state, tokens, len(tokens))
 
 
 def _prompt_piece(generation: Generation, state: SequenceState, most: int) -> Feed:

@@ -1,7 +1,6 @@
-"""Repetition loops: finding them in token ids, and steering out of them."""
+"""Repetition loops: finding them in token ids, cutting them, and steering out of them."""
 
 from ternary.loops.detector import LoopDetector, find_loop
-from ternary.loops.escape import Escape
 from ternary.loops.record import Loop
 
-__all__ = ["Escape", "Loop", "LoopDetector", "find_loop"]
+__all__ = ["Loop", "LoopDetector", "find_loop"]

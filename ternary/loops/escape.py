@@ -1,110 +1,47 @@
-"""The sampling stage that steers out of a loop."""
+"""`escape`: echoes are held back. Once one proves to be a repeat it is taken back, and the rest is steered."""
 
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from ternary.loops.detector import LoopDetector
-from ternary.sampling import Candidates, Piece
+from ternary.loops.passages import Passages
+from ternary.loops.steering import Steering
+from ternary.loops.watch import Watch
+from ternary.sampling import Piece
 
-# Lengths are in bytes of folded text, which makes them the same for every vocabulary.
-SHORTEST_ECHO, LONGEST_ECHO = 8, 160
-PENALTY_PER_BYTE = 0.1
-COPIES_WEIGHED = 16
-REACH = 16384
-# Breaking off inside a word misspells it, so that waits until an echo is this long or overlaps its copy.
-ECHO_INSIDE_WORD = 96
-# Punctuation and spaces are left to the model, unless more tokens of them than this come in a row.
-FREE_MARKS = 4
-# Models differ in how sure they are of a loop, so the penalty rises while it is overruled and then eases off.
-RISE, EASE, MOST_PRESSURE = 1.15, 0.98, 1e6
-
-MARKS = re.compile(rb"[^a-z0-9\x80-\xff]")
-NUMBER = re.compile(rb"\d+")
-# Chinese and Japanese have no spaces, so each of their characters (first byte E3 to E9) may start a word.
-CONTINUES_WORD = re.compile(rb"[A-Za-z\x80-\xe2\xea-\xff]")
-ENDS_IN_LETTER = re.compile(rb"[A-Za-z\x80-\xff]\Z")
+ECHO_TOKENS = 4  # an echo starts with this many tokens that came in the same order before
+LONGEST_GAP = 12  # between two of those in one echo, which lets a counter or a word change
+MOST_HELD = 512
 
 
-class Escape:
-    """Does nothing until `detector` has seen a loop. From then on it lowers the tokens that would echo earlier text.
+class Escape(Watch):
+    """`steering` goes in front of the sampling chain. It is idle until the rewind, and keeps repeats out after it."""
 
-    The penalty grows with the echo's length and with the number of earlier copies, so the text turns off where the
-    model has a good alternative. Echoes are found in folded text, where case, spacing, punctuation, the values of
-    numbers and token boundaries do not count: a respelling is still an echo.
-    """
+    def __init__(self, prompt: Sequence[int], piece: Piece | None) -> None:
+        piece = piece or _stand_in_piece
+        self.steering = Steering(piece)
+        self._detector, self._passages = LoopDetector(prompt), Passages(prompt, piece)
+        self._phrases: set[tuple[int, ...]] = set()
+        self._settled, self._last_echo = 0, -LONGEST_GAP
 
-    def __init__(self, detector: LoopDetector, piece: Piece | None) -> None:
-        self._detector = detector
-        self._piece = piece or _stand_in_piece
-        self._read = 0
-        self._text = bytearray()
-        # By offset in the text: the folded token that starts there, and whether it continues a word.
-        self._token_at: dict[int, tuple[bytes, bool]] = {}
-        self._spellings: defaultdict[bytes, set[int]] = defaultdict(set)
-        self._in_word = False
-        self._marks = 0
-        self._pressure = 1.0
-        self._ids = np.empty(0, dtype=np.int64)
-        self._amounts = np.empty(0)
-
-    def touched(self, history: Sequence[int]) -> np.ndarray:
-        self._catch_up()
-        return self._ids
-
-    def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        self._catch_up()
-        return candidates.adjust(self._ids, lambda logits: logits - self._amounts)
-
-    def _catch_up(self) -> None:
+    def push(self, token: int) -> int | None:
+        if self.loop:
+            self.steering.extend([token])
+            return None
+        cycle, passage = self._detector.push(token), self._passages.push(token)
         tokens = self._detector.tokens
-        if self._detector.first_loop is None or self._read == len(tokens):
-            return
-        overruled = tokens[-1] in self._ids
-        self._pressure = min(max(self._pressure * (RISE if overruled else EASE), 1), MOST_PRESSURE)
-        for token in tokens[self._read :]:
-            self._append(token)
-        self._read = len(tokens)
-        penalties = {token: amount for folded, amount in self._echoes().items() for token in self._spellings[folded]}
-        self._ids = np.array(list(penalties), dtype=np.int64)
-        self._amounts = np.array(list(penalties.values())) * self._pressure
-
-    def _append(self, token: int) -> None:
-        piece = self._piece(token)
-        folded = NUMBER.sub(b"0", MARKS.sub(b"", piece.lower()))
-        inside_word = self._in_word and bool(CONTINUES_WORD.match(piece))
-        self._in_word = bool(ENDS_IN_LETTER.search(piece))
-        self._marks = 0 if folded else self._marks + 1
-        if self._marks > FREE_MARKS:
-            folded = piece.strip() or b" "
-        if folded:
-            self._token_at[len(self._text)] = folded, inside_word
-            self._spellings[folded].add(token)
-            self._text += folded
-
-    def _echoes(self) -> dict[bytes, float]:
-        """The penalty for each folded token that followed an earlier copy of the text's end."""
-        text = self._text
-        penalties: defaultdict[bytes, float] = defaultdict(float)
-        end = len(text)
-        for _ in range(COPIES_WEIGHED):
-            found = text.rfind(text[-SHORTEST_ECHO:], max(len(text) - REACH, 0), end - 1)
-            if found < 0:
-                break
-            end = found + SHORTEST_ECHO
-            if end not in self._token_at:
-                continue
-            length, most = SHORTEST_ECHO, min(end, LONGEST_ECHO)
-            while length < most and text[end - length - 1] == text[-length - 1]:
-                length += 1
-            folded, inside_word = self._token_at[end]
-            if not inside_word or length >= min(ECHO_INSIDE_WORD, len(text) - end):
-                penalties[folded] += PENALTY_PER_BYTE * length
-        return penalties
+        if (phrase := tuple(tokens[-ECHO_TOKENS:])) in self._phrases:
+            self._last_echo = len(tokens)
+        self._phrases.add(phrase)
+        if loop := cycle or passage:
+            kept = min(max(self._settled, loop.start + loop.period), len(tokens) - 1)
+            self.loop, self.settled = loop, None
+            self.steering.extend(tokens[:kept])
+            return kept
+        echoing = len(tokens) - self._last_echo < LONGEST_GAP
+        self.settled = self._settled = max(self._settled, len(tokens) - (MOST_HELD if echoing else 0))
+        return None
 
 
 def _stand_in_piece(token: int) -> bytes:
     """Without a tokenizer, each id stands for a word of its own, in bytes that folding leaves alone."""
-    return b" " + bytes(0x80 | token >> shift & 0x7F for shift in (0, 7, 14))
+    return b" " + bytes(0x80 | token >> shift & 0x3F for shift in (0, 6, 12, 18))

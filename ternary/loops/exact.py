@@ -11,6 +11,7 @@ LONGEST_PERIOD = 1024
 SENTENCE_SPAN, FILLER_SPAN, SENTENCE_DISTINCT = 76, 96, 8
 # An exact copy's ends may run on by a few tokens that the prompt spells otherwise.
 COPY_SLACK = 8
+SHORTEST_KEPT = 32
 
 
 def proving_span(period: float) -> float:
@@ -18,13 +19,21 @@ def proving_span(period: float) -> float:
     return max(SENTENCE_SPAN, min(4 * period, 256), 3 * period)
 
 
-MATCHES = np.array([proving_span(period) - period for period in range(1, LONGEST_PERIOD + 1)], dtype=np.int32)
+def kept_span(period: int) -> int:
+    """How much of a loop the reader is given."""
+    return max(2 * period, SHORTEST_KEPT)
+
+
+PERIODS = range(1, LONGEST_PERIOD + 1)
+MATCHES = np.array([proving_span(period) - period for period in PERIODS], dtype=np.int32)
+KEPT_MATCHES = np.array([kept_span(period) - period for period in PERIODS], dtype=np.int32)
 
 
 class ExactCycles:
     """Counts, for every period at once, how many tokens in a row equalled the token one period before."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
+        self.surplus = 0  # how many of the latest tokens are past the kept span of some cycle
         self._prompt = prompt
         self._matches = np.zeros(LONGEST_PERIOD, dtype=np.int32)
         self._recent = np.full(LONGEST_PERIOD, -1, dtype=np.int64)  # newest first
@@ -36,6 +45,10 @@ class ExactCycles:
         self._matches *= self._recent == tokens[-1]
         self._recent[1:] = self._recent[:-1]
         self._recent[0] = tokens[-1]
+        beyond = self._matches - KEPT_MATCHES
+        self.surplus = max(int(beyond[beyond.argmax()]), 0)
+        if not self.surplus:
+            return None
         due = self._matches >= MATCHES
         shortest = int(due.argmax())
         if not due[shortest]:

@@ -46,12 +46,12 @@ class NearCycles:
         self._generated: Counter[Pair] = Counter()
         self._prompt = Counter(pairwise(prompt))
 
-    def update(self, tokens: list[int]) -> Loop | None:
+    def update(self, tokens: list[int], looks: bool = True) -> Loop | None:
         """Takes in the last of `tokens`, and returns the near cycle that they now end in."""
         pair = (tokens[-2] if len(tokens) > 1 else -1, tokens[-1])
         self._pairs.append(pair)
         self._generated[pair] += 1
-        if len(tokens) % CHECK_EVERY:
+        if len(tokens) % CHECK_EVERY or not looks:
             return None
         for size in WINDOWS:
             pairs = self._pairs[-size:]

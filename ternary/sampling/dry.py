@@ -42,13 +42,13 @@ class Dry:
         self._holds_breaker: dict[int, bool] = {}
         # Past this length the power would overflow float32, so longer repeats need not be measured.
         self._longest = self.allowed_length + (int(math.log(LARGEST_LOGIT, base)) if base > 1 else 0)
-        self._penalties = OverWindow(self._compute, last_n if self.active else 0)
+        self.penalties = OverWindow(self._compute, last_n if self.active else 0)  # ids and amounts, given a history
 
     def touched(self, history: Sequence[int]) -> np.ndarray:
-        return self._penalties(history)[0]
+        return self.penalties(history)[0]
 
     def __call__(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
-        ids, amounts = self._penalties(history)
+        ids, amounts = self.penalties(history)
         return candidates.adjust(ids, lambda logits: logits - amounts)
 
     def _compute(self, window: list[int]) -> tuple[np.ndarray, np.ndarray]:

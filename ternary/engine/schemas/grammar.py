@@ -1,15 +1,17 @@
 """Following a schema, through llguidance: which tokens may come next."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llguidance
 import numpy as np
 
+from ternary.engine.schemas.bounds import Bounds
 from ternary.engine.schemas.reading import Schema, schema_text
 from ternary.engine.schemas.validation import misfit
 from ternary.errors import ModelError, TernaryError
+from ternary.sampling import Piece
 from ternary.tokenizer import Tokenizer
 
 # Bounded, because a weak model would otherwise write blank space until the context ends.
@@ -83,6 +85,15 @@ class JsonConstraint:
         assert self._matcher
         self._matcher.consume_token(token)
         _check(self._matcher)
+
+    def restart(self, tokens: Sequence[int]) -> None:
+        """Go back to where only `tokens` had been pushed."""
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(list(tokens))
+        _check(self._matcher)
+
+    def bounds(self, piece: Piece) -> Bounds:
+        return Bounds(self._schema, piece)
 
     def validate(self, reply: str) -> None:
         self._matcher = None

@@ -1,0 +1,250 @@
+"""`stop` and `escape` through the engine: what is delivered, when, and at what cost."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from conftest import TINY_BITNET
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ternary import LLM, Loop, find_loop
+from ternary.loops import LoopDetector
+from ternary.loops.passages import Passages
+from ternary.loops.stop import HORIZON, Stop
+from ternary.sampling import Candidates, Temperature
+from ternary.sampling.probabilities import log_softmax
+
+PROMPT = [5, 6]
+STORY = "Once upon a time, there was a girl who"
+CYCLE = list(range(300, 320))
+FRESH = list(range(400, 700))
+SENTENCE = " She was so very happy that she sang a little song to all of the birds in the wood."
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(TINY_BITNET, n_threads=1, n_ctx=4096) as model:
+        yield model
+
+
+def encode(llm, text):
+    return llm.loaded.tokenizer.encode_continuation(text)
+
+
+def script(llm, tokens):
+    """Options under which the model writes `tokens` after PROMPT, and ends."""
+    tokens = [*tokens, min(llm.loaded.tokenizer.stop_ids)]
+
+    def force(candidates, history):
+        return Candidates(np.array([tokens[len(history) - len(PROMPT)]]), candidates.logits)
+
+    return {"stages": [Temperature(0), force]}
+
+
+def streamed(llm, prompt=PROMPT, **options):
+    """The result, once the stream, text, tokens and log-probabilities have been seen to agree."""
+    stream = llm.stream(prompt, logprobs=0, **options)
+    text, result = "".join(stream), stream.result
+    spelled = b"".join(map(llm.loaded.tokenizer.piece, result.tokens)).decode(errors="replace")
+    assert text == result.text and spelled.startswith(text)
+    assert result.finish_reason == "stop" or len(spelled) - len(text) <= 1  # half a character
+    assert [entry.token for entry in result.logprobs] == result.tokens
+    return result
+
+
+def watch(tokens, piece=None):
+    """Where `stop` cuts, if it does, and how many tokens it had settled after each."""
+    stop, settled = Stop([], piece), []
+    for token in tokens:
+        if (kept := stop.push(token)) is not None:
+            return kept, settled
+        settled.append(stop.settled)
+    return None, settled
+
+
+def alarm(tokens):
+    detector = LoopDetector()
+    return next(length for length, token in enumerate(tokens, 1) if detector.push(token))
+
+
+def counted(count):
+    return [token for number in range(count) for token in (1000 + number, *CYCLE[:12])]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "".join(f"Day {day}: [ ] Drink water and go for a walk\n" for day in range(1, 31)),
+        "I will not talk in class.\n" * 30,
+        json.dumps([0] * 120),
+    ],
+    ids=["checklist", "lines", "zeros"],
+)
+def test_a_right_answer_that_raises_the_alarm_is_delivered_whole(llm, answer):
+    tokens = encode(llm, answer)
+    assert find_loop(tokens)
+    result = streamed(llm, **script(llm, tokens))
+    assert (result.text, result.tokens, result.finish_reason, result.loop) == (answer, tokens, "eos", None)
+
+
+@pytest.mark.parametrize(("period", "kept"), [(1, 32), (5, 32), (20, 40), (150, 300)])
+def test_an_exact_cycle_has_until_the_horizon(period, kept):
+    tokens = FRESH[:9] + list(range(period)) * 2000
+    last = alarm(tokens) + HORIZON
+    cut, settled = watch(tokens)
+    assert (cut, len(settled), max(settled)) == (9 + kept, last, 9 + kept)
+    cut, settled = watch(tokens[:last] + FRESH[9:], lambda token: b"word")
+    assert (cut, settled[last + 16]) == (None, last + 17)
+
+
+def test_a_near_cycle_is_cut_at_the_alarm_unless_it_is_left():
+    tokens = counted(200)
+    at = alarm(tokens)
+    assert watch(tokens)[0] == at
+    cut, settled = watch(tokens[: at + HORIZON] + FRESH)
+    assert (cut, settled[at + HORIZON - 1], settled[at + HORIZON + 16]) == (None, at, at + HORIZON + 17)
+
+
+def test_a_drifting_cycle_of_words_is_a_loop_but_sparse_numbers_are_not():
+    tokens = [token for turn in range(12) for token in [1, 2] * (70 + turn) + [3]]
+    assert watch(tokens, lambda token: b" word")[0] == 32
+    assert watch(tokens, lambda token: b"0")[0] is None
+
+
+def test_text_that_does_not_repeat_is_not_held():
+    tokens = FRESH + CYCLE * 2 + FRESH[:100]
+    assert watch(tokens) == (None, list(range(1, len(tokens) + 1)))
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(1, 60)), max_size=6))
+def test_what_is_settled_stays_and_nothing_is_cut_before_the_horizon(parts):
+    tokens = [token for cycle, copies in parts for token in cycle * copies][:1500]
+    cut, settled = watch(tokens, lambda token: b"word")
+    assert settled == sorted(settled)
+    if cut is not None:
+        assert cut >= settled[-1] and len(settled) >= alarm(tokens) + HORIZON
+
+
+def test_a_verdict_takes_few_passes_and_other_requests_go_on(llm, monkeypatch):
+    model, passes = llm.loaded.engine().model, []
+    forward = model.forward
+    monkeypatch.setattr(model, "forward", lambda feeds: passes.append(len(feeds)) or forward(feeds))
+    result = streamed(llm, **script(llm, CYCLE * 100))
+    assert (result.tokens, result.finish_reason, result.loop) == (CYCLE * 2, "loop", Loop(0, 20, 4))
+    assert len(passes) < 60  # 23 before the cycle can be known, and 1,100 without drafts
+
+    def force(candidates, history):
+        token = CYCLE[len(history) % 20] if history[0] == 5 else random.Random(len(history)).choice(FRESH)
+        return Candidates(np.array([token]), candidates.logits)
+
+    passes.clear()
+    looping, other = llm.generate([[5], [6]], max_tokens=300, stages=[Temperature(0), force])
+    assert (looping.finish_reason, len(other.tokens), len(passes)) == ("loop", 300, 300)
+
+
+def test_at_the_limit_an_exact_cycle_is_cut_and_a_near_one_is_not(llm):
+    early, exact = (streamed(llm, max_tokens=limit, **script(llm, CYCLE * 9)) for limit in (79, 80))
+    assert (len(early.tokens), early.finish_reason, early.loop) == (79, "length", None)
+    assert (len(exact.tokens), exact.finish_reason) == (40, "loop")
+    tokens = [token % 1000 + 500 * (token >= 1000) for token in counted(40)]
+    near = streamed(llm, max_tokens=300, **script(llm, tokens))
+    assert (near.tokens, near.finish_reason, near.loop) == (tokens[:300], "length", find_loop(tokens))
+
+
+def test_a_stop_string_ends_held_text(llm):
+    text = SENTENCE * 8
+    result = streamed(llm, stop=["wood. The"], **script(llm, encode(llm, text + " The" + text)))
+    assert (result.text, result.finish_reason) == (text.removesuffix("wood."), "stop")
+
+
+def array(**keywords):
+    return {"type": "array", "items": {"type": "integer"}, **keywords}
+
+
+ZEROS = json.dumps([0] * 900)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "least"),
+    [
+        (array(maxItems=5000), ZEROS, None),
+        (array(minItems=800), ZEROS, None),
+        ({"properties": {"a": {"$ref": "#/$defs/b"}}, "$defs": {"b": array(maxItems=900)}}, f'{{"a": {ZEROS}}}', None),
+        ({"type": "string", "maxLength": 9000}, json.dumps('say "no", ' * 300), None),
+        (array(), ZEROS, 5),
+        (array(minItems=25), ZEROS, 25),
+        ({"type": "array", "items": array(), "maxItems": 2}, f"[{ZEROS}]", 5),
+    ],
+    ids=["bounded", "demanded", "by reference", "string", "free", "past the demand", "free inside bounded"],
+)
+def test_a_schema_spares_what_it_demands_or_bounds(llm, schema, text, least):
+    pytest.importorskip("llguidance")
+    result = llm.generate(PROMPT, json_schema=schema, **script(llm, encode(llm, text)))
+    if least is None:
+        assert (result.text, result.finish_reason, result.loop) == (text, "eos", None)
+        short = llm.generate(PROMPT, json_schema=schema, max_tokens=200, **script(llm, result.tokens))
+        assert (short.tokens, short.finish_reason, short.loop) == (result.tokens[:200], "length", None)
+    else:
+        assert result.finish_reason == "loop" and least <= result.text.count("0") <= least + 14
+
+
+def leaning(tokens):
+    """A first stage that leans to whatever followed the last two tokens in `tokens`."""
+    after = {tuple(tokens[at - 2 : at]): token for at, token in reversed(list(enumerate(tokens))) if at >= 2}
+
+    def lean(candidates, history):
+        return candidates.adjust(np.array([after.get(tuple(history[-2:]), tokens[2])]), lambda logits: logits + 25)
+
+    return lean
+
+
+def test_escape_takes_the_repeat_back(llm):
+    options = {"stages": [leaning(PROMPT + CYCLE * 2), Temperature(0)], "max_tokens": 200, "ignore_eos": True}
+    assert llm.generate(PROMPT, on_loop="off", **options).tokens == CYCLE * 10
+    result = streamed(llm, on_loop="escape", **options)
+    assert (result.tokens[:20], len(result.tokens), result.finish_reason) == (CYCLE, 200, "length")
+    assert bytes(token % 256 for token in result.tokens).count(bytes(token % 256 for token in CYCLE)) == 1
+    assert result.loop.start < 20 and result.loop.period == 20
+
+
+def test_escape_leaves_text_without_repeats_alone(llm):
+    tokens = encode(llm, SENTENCE) + FRESH + encode(llm, SENTENCE)
+    result = streamed(llm, on_loop="escape", **script(llm, tokens))
+    assert (result.tokens, result.loop) == (tokens, None)
+
+
+def test_a_sentence_that_keeps_coming_back_is_a_repeat_unless_the_prompt_has_it_as_often(llm):
+    sentence, piece = encode(llm, SENTENCE), llm.loaded.tokenizer.piece
+    tokens = [token for turn in range(3) for token in (*sentence, *encode(llm, f" Part {turn} ends."))]
+    assert find_loop(tokens) is None
+    assert next(filter(None, map(Passages([], piece).push, tokens))) == Loop(0, len(tokens) // 3, 3)
+    assert not any(map(Passages(tokens, piece).push, tokens))
+
+
+def test_escape_keeps_to_a_schema_after_its_rewind(llm):
+    pytest.importorskip("llguidance")
+    schema = {"type": "array", "items": {"enum": [0, 1, 2]}, "minItems": 70, "maxItems": 70}
+    result = streamed(llm, on_loop="escape", json_schema=schema, temperature=0)
+    assert result.loop and len(json.loads(result.text)) == 70
+
+
+@pytest.mark.parametrize("on_loop", ["stop", "escape"])
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_results_are_the_same_across_batches_drafts_and_pauses(request, on_loop, recurrent):
+    path = request.getfixturevalue("shared") / "models" / "tiny-bonsai2-q2_0.gguf" if recurrent else TINY_BITNET
+
+    def lean(candidates, history):  # into a cycle that ends, so that a long draft misses
+        amount = 40 * (len(history) < 300)
+        return candidates.adjust(np.array([CYCLE[len(history) % 20]]), lambda logits: logits + amount)
+
+    options = {"max_tokens": 330, "ignore_eos": True, "seed": 1, "stages": [lean, Temperature(0.7)], "stop": "@@"}
+    with LLM(path, n_threads=1) as model:
+        alone = model.generate(STORY, on_loop=on_loop, draft=False, logprobs=0, **options)
+        batched = model.generate([STORY, "Water"], on_loop=on_loop, logprobs=0, **options)[0]
+        paused = streamed(model, STORY, on_loop=on_loop, **options)
+        assert len(alone.tokens) == 330 and (alone.loop is None) == (on_loop == "stop")
+        assert alone.logprobs == batched.logprobs == paused.logprobs
+        logits = model.logits(alone.prompt_tokens + alone.tokens)[-2]
+        assert alone.logprobs[-1].logprob == log_softmax(logits)[alone.tokens[-1]]
