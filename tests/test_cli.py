@@ -8,13 +8,15 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from conftest import DEMO, ROOT, TINY_BITNET
 from model_files import random_model, rewritten
 
-from ternary import cli
+from ternary import Loop, cli
+from ternary.cli import terminal
 
 COMMAND = [sys.executable, "-m", "ternary"]
 PROMPT = "Once upon a time, there was a girl who"
@@ -70,9 +72,26 @@ def test_json_and_sampling_options_match_the_api(demo):
 
 
 def test_a_loop_is_quoted_with_the_way_out():
-    result = ternary("run", "-m", TINY_BITNET, "-p", PROMPT, "-temp", 0, "--ignore-eos", "--json")
+    result = ternary("run", "-m", TINY_BITNET, "-p", "The city", "-temp", 0, "--ignore-eos", "--json")
     assert json.loads(result.stdout)["finish_reason"] == "loop"
     assert 'repetition loop: "' in result.stderr and "--on-loop escape" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cycle", "quote"),
+    [
+        ("ful. She was so beauti", "She was so beautiful."),
+        ("en brown and gold", "brown and golden"),
+        (" a walk\n1. Go for", "1. Go for a walk"),
+        ("好。天气很", "天气很好。"),
+        ("ha", "ha"),
+    ],
+)
+def test_a_quote_starts_where_a_sentence_or_word_does(demo, capsys, cycle, quote):
+    tokens = demo.loaded.tokenizer.encode_continuation(cycle)
+    result = SimpleNamespace(tokens=tokens * 2, loop=Loop(0, len(tokens), 4), finish_reason="loop")
+    terminal.report_loop(demo, result, {"on_loop": "stop"})
+    assert f'loop: "{quote}";' in capsys.readouterr().err
 
 
 def test_a_prompt_file_as_windows_saves_it(demo, tmp_path):

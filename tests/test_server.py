@@ -142,6 +142,13 @@ def test_a_loop_ends_as_length(server):
     assert reply["choices"][0]["loop"]["period"] > 0
 
 
+def test_the_server_sets_the_default_for_loops():
+    body = {"prompt": "Once upon a time", "max_tokens": 120, "logit_bias": {"300": 100}}
+    with serving("--on-loop", "off") as server:
+        replies = [server.post(body | asked)[1] for asked in ({}, {"on_loop": "stop"})]
+    assert [(reply["usage"]["completion_tokens"], "loop" in reply) for reply in replies] == [(120, False), (32, True)]
+
+
 @pytest.mark.parametrize("alternatives", [0, 2])
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_text_log_probabilities_are_as_openais(server, demo, alternatives, as_ids):

@@ -82,7 +82,7 @@ def server(monkeypatch, request, tmp_path):
     path = shutil.copy(DEMO, tmp_path) if getattr(request, "param", None) == "copy" else DEMO
     with LLM(path, 1, 200_000, n_parallel=2) as llm, listen("127.0.0.1", 0, None) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
-        server = uvicorn.Server(uvicorn.Config(Service(llm, True).app, lifespan="off", ws="none", log_config=None))
+        server = uvicorn.Server(uvicorn.Config(Service(llm, {}).app, lifespan="off", ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         with contextlib.ExitStack() as stack:

@@ -85,6 +85,9 @@ chat_template = click.option(
     metavar="TEMPLATE",
     help="A Jinja chat template, or a file that holds one.",
 )
+on_loop = click.option(
+    "--on-loop", type=click.Choice(["stop", "escape", "warn", "off"]), help="What to do about a repetition loop. [stop]"
+)
 draft = click.option("--draft/--no-draft", default=True, help="Check guessed tokens in one pass; same output. [on]")
 prompt = together(
     click.option("-p", "--prompt", help="The text."),
@@ -113,11 +116,7 @@ generation = together(
     click.option("-l", "--logit-bias", multiple=True, metavar="ID(+/-)BIAS", help="For example 15043+1 or 15043-inf."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="Stop before this text."),
     click.option("--ignore-eos", is_flag=True, help="Never choose the end of the text."),
-    click.option(
-        "--on-loop",
-        type=click.Choice(["stop", "escape", "warn", "off"]),
-        help="What to do about a repetition loop. [stop; with a schema, warn]",
-    ),
+    on_loop,
     click.option(
         "-j", "--json-schema", metavar="SCHEMA", help="Write JSON that fits this schema, or the one in this file."
     ),

@@ -14,11 +14,12 @@ from ternary.errors import TernaryError
 @options.context
 @options.chat_template
 @options.draft
+@options.on_loop
 @click.option("--host", default="127.0.0.1", help="Anything but loopback needs --api-key. [127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free one. [8080]")
 @click.option("-np", "--parallel", "n_parallel", type=int, default=8, help="Requests generated at once. [8]")
 @click.option("--api-key", envvar="TERNARY_API_KEY", help="Required of clients; also read from TERNARY_API_KEY.")
-def serve(host: str, port: int, api_key: str | None, draft: bool, **values: Any) -> None:
+def serve(host: str, port: int, api_key: str | None, draft: bool, on_loop: str | None, **values: Any) -> None:
     """Serve the model with OpenAI's API."""
     try:
         from ternary.server import listen, run_server
@@ -30,5 +31,9 @@ def serve(host: str, port: int, api_key: str | None, draft: bool, **values: Any)
         terminal.report_file_options(llm, {})
         terminal.show_progress(logging.INFO)
         run_server(
-            llm, listener, api_key, draft, lambda url: terminal.note(f"serving {url} ({terminal.describe_engine(llm)})")
+            llm,
+            listener,
+            api_key,
+            {"draft": draft, "on_loop": on_loop},
+            lambda url: terminal.note(f"serving {url} ({terminal.describe_engine(llm)})"),
         )

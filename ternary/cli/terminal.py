@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 2.0  # between progress lines when stderr is a file
 _SUMMARY_SECONDS = 2.0  # that a summary waits for room in a full pipe
 _QUOTE_CHARACTERS = 100
+_SENTENCE_START = re.compile(r"""(?:\n|(?<!\d)[.!?]["')]?\s|[。！？])\s*(?=\S)""")
+_WORD_START = re.compile(r"\s(?=\w)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 
 
@@ -134,13 +136,24 @@ def report_file_options(llm: "LLM", settings: Mapping[str, Any]) -> None:
 
 def report_loop(llm: "LLM", result: "Result", settings: Mapping[str, Any]) -> None:
     on_loop = settings["on_loop"]
-    whole_json = "json_schema" in settings and result.finish_reason == "eos"
-    if result.loop is None or (whole_json and on_loop == "warn"):
+    if result.loop is None:
         return
-    text = llm.detokenize(result.tokens[result.loop.start :][: result.loop.period]).strip()
+    start, period = result.loop.start, result.loop.period
+    # A cycle may start inside a character, which then counts as part of it.
+    first, second = (len(llm.detokenize(result.tokens[:end]).rstrip("\ufffd")) for end in (start, start + period))
+    text = _from_a_start(llm.detokenize(result.tokens)[first:second])
     quote = json.dumps(text[:_QUOTE_CHARACTERS] + "..." * (len(text) > _QUOTE_CHARACTERS), ensure_ascii=False)
     if on_loop == "escape":
         note(f"steered out of a repetition loop: {quote}")
     else:
         action = "stopped at" if result.finish_reason == "loop" else "the text has"
         note(f"{action} a repetition loop: {quote}; --on-loop escape steers out of it and goes on")
+
+
+def _from_a_start(cycle: str) -> str:
+    """Turned so that it begins where a sentence does, or else a word."""
+    for boundary in (_SENTENCE_START, _WORD_START):
+        if found := boundary.search(cycle * 3, max(len(cycle) - 2, 0)):
+            turn = found.end() % len(cycle)
+            return (cycle[turn:] + cycle[:turn]).strip()
+    return cycle.strip() or cycle

@@ -16,7 +16,7 @@ from ternary.errors import TernaryError
 from ternary.llm import LLM
 from ternary.server.embedding import Embedder, embedding_reply
 from ternary.server.errors import ApiError, Json, as_api_error
-from ternary.server.parsing import Completion, Embedding, parse_completion, parse_embedding
+from ternary.server.parsing import Completion, Embedding, Fields, parse_completion, parse_embedding
 from ternary.server.queues import Endpoint, Queue, Uploads
 from ternary.server.replies import Reply
 from ternary.server.running import Running
@@ -27,8 +27,9 @@ _LARGE_BODY_BYTES = 64 << 10
 
 
 class Service:
-    def __init__(self, llm: LLM, draft: bool) -> None:
-        self._llm, self._model, self._engine, self._draft = llm, llm.loaded, llm.loaded.engine(), draft
+    def __init__(self, llm: LLM, defaults: Fields) -> None:
+        """`defaults` are generation options for the requests that do not give them."""
+        self._llm, self._model, self._engine, self._defaults = llm, llm.loaded, llm.loaded.engine(), defaults
         self._name = llm.path.stem
         self._card = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "ternary"}
         self._parsers, self._writers = Workers(4), Workers(1)
@@ -72,7 +73,7 @@ class Service:
     async def _complete(self, chat: bool, body: bytes, send: Send) -> None:
         self._check_health()
         job = Completion(chat)
-        await self._parsers.collect(parse_completion(body, job, self._model, self._draft), _is_large(body))
+        await self._parsers.collect(parse_completion(body, job, self._model, self._defaults), _is_large(body))
         reply = Reply(self._model, self._name, job)
         with Running(self._engine, job.generations, job.stream) as running:
             if job.stream:

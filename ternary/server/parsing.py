@@ -65,7 +65,7 @@ class Embedding:
     inputs: list[np.ndarray] = field(default_factory=list)
 
 
-def parse_completion(body: bytes, job: Completion, model: LoadedModel, draft: bool) -> Iterator[None]:
+def parse_completion(body: bytes, job: Completion, model: LoadedModel, defaults: Fields) -> Iterator[None]:
     """Fills `job` in steps, between which it can be dropped."""
     fields = _fields(body)
     job.stream = _take(fields, "stream", bool, False)
@@ -78,7 +78,7 @@ def parse_completion(body: bytes, job: Completion, model: LoadedModel, draft: bo
         raise ApiError(400, f"n times the number of prompts must be from 1 to {MAX_CHOICES}", "n")
     truncate = job.chat and _take(fields, "truncate", bool, False)
     scope, reuses_prefix = _scope(fields), _take(fields, "cache_prompt", bool, True)
-    options = model.options(_options(fields, job.chat, draft))
+    options = model.options(_options(fields, job.chat, defaults))
     _refuse_the_rest(fields)
     job.has_schema = options.json_schema is not None
     _check_reply_size(options, count * len(prompts), model.context)
@@ -198,8 +198,8 @@ def _messages(messages: list[Any]) -> list[dict[str, str]]:
     return plain
 
 
-def _options(fields: Fields, chat: bool, draft: bool) -> Fields:
-    given: Fields = {"draft": draft} | {name: fields.pop(name) for name in _OPTIONS if name in fields}
+def _options(fields: Fields, chat: bool, defaults: Fields) -> Fields:
+    given = {"draft": True} | defaults | {name: fields.pop(name) for name in _OPTIONS if name in fields}
     if "max_completion_tokens" in fields:
         given["max_tokens"] = fields.pop("max_completion_tokens")
     if type(seed := given.get("seed")) is int and seed < 0:

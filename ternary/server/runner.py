@@ -13,6 +13,7 @@ from ternary.errors import TernaryError
 from ternary.llm import LLM
 from ternary.server.app import Service
 from ternary.server.guard import Guard, is_loopback
+from ternary.server.parsing import Fields
 
 _GRACE_SECONDS = 3  # for running replies, once a signal asks the server to stop
 # The engine takes the GIL many times a token, and by default would wait 5 ms each time for a thread that is parsing.
@@ -31,7 +32,7 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def run_server(
-    llm: LLM, listener: socket.socket, api_key: str | None, draft: bool, on_ready: Callable[[str], None]
+    llm: LLM, listener: socket.socket, api_key: str | None, defaults: Fields, on_ready: Callable[[str], None]
 ) -> None:
     host, port = listener.getsockname()[:2]
     engine = llm.loaded.engine()
@@ -50,7 +51,7 @@ def run_server(
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, engine.close)
             await super().shutdown(sockets)
 
-    app = Guard(Service(llm, draft).app, is_loopback(host), api_key)
+    app = Guard(Service(llm, defaults).app, is_loopback(host), api_key)
     config = uvicorn.Config(
         app,
         lifespan="off",
