@@ -1,20 +1,24 @@
-"""Measures loop detection and escape. docs/loops.md gives the commands and the method."""
+"""Measures loop detection and escape. README.md, beside it, gives the commands and the method."""
 
-from collections import Counter
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import answers
 import click
+import costs
 import runs
 import texts
 
 from ggufio import GGUFFile
+from ternary import LLM
 from ternary.loops import find_loop
 from ternary.tokenizer import Tokenizer
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+Counted = tuple[tuple[Path, int], ...]
+models_option = click.option("-m", "--model", "models", multiple=True, type=(FILE, int), help="GGUF, prompt count.")
 split_option = click.option("--split", type=click.Choice(["tune", "report"]), default="report", show_default=True)
 cache_option = click.option("--cache", type=click.Path(path_type=Path), required=True, help="Folder for the runs.")
 threads_option = click.option("--threads", default=1, show_default=True)
@@ -84,57 +88,94 @@ def text(folders: tuple[Path, ...], models: tuple[Path, ...], split: str) -> Non
 
 
 @main.command()
-@click.option("-m", "--model", "models", multiple=True, required=True, type=(FILE, int), help="GGUF, prompt count.")
+@models_option
+@click.option("--asked", multiple=True, type=(FILE, int), help="A chat model, and how many requests to put to it.")
+@click.option("--answers", "answer_count", default=120, show_default=True, help="Right answers for each vocabulary.")
+@click.option("--rerun", is_flag=True, help="Run the models under the default too, rather than replay their runs.")
 @split_option
 @cache_option
 @threads_option
-def greedy(models: tuple[tuple[Path, int], ...], split: str, cache: Path, threads: int) -> None:
-    """How soon real greedy loops are caught."""
-    row("Model", "Runs", "Loops", "Periods", "Caught in time")
-    total: Counter[bool] = Counter()
-    for model, count in models:
-        loops = runs.looping(runs.Model(model, cache, threads), split, count)
-        periods, in_time = [], []
-        for run in loops:
-            start, period = runs.cycle(run.tokens)
-            periods.append(period)
-            in_time.append(find_loop(run.tokens[: start + max(4 * period, 96)], run.prompt_tokens) is not None)
-        total.update(in_time)
-        spread = f"{min(periods, default=0)}-{max(periods, default=0)}"
-        row(model.stem, count, len(loops), spread, share(sum(in_time), len(loops)))
-    row("All", sum(count for _, count in models), total.total(), "", share(total[True], total.total()))
+def stop(
+    models: Counted, asked: Counted, answer_count: int, rerun: bool, split: str, cache: Path, threads: int
+) -> None:
+    """The default beside `off`: on openings, on requests for repetitive text, and on right answers to those."""
+    row("Runs", "Count", "End by themselves", "With an alarm", "Changed", "Endless, stopped", "Drifting, stopped")
+
+    def compare(label: str, model: runs.Model, plain: list[runs.Run], real: bool) -> None:
+        prompts = [run.prompt for run in plain]
+        default = model.generate(prompts, runs.LENGTH, "stop") if real else list(map(model.replay, plain))
+        pairs = list(zip(plain, default, strict=True))
+        ending = [(off, run) for off, run in pairs if runs.ends_within_horizon(off)]
+        alarms = sum(runs.first_alarm(off) is not None for off, _ in ending)
+        endless = [run.finish_reason == "loop" for off, run in pairs if runs.is_endless(off)]
+        drifting = [run.finish_reason == "loop" for off, run in pairs if runs.is_drifting(off)]
+        stopped = (f"{sum(found)}/{len(found)}" for found in (endless, drifting))
+        row(label, len(pairs), len(ending), alarms, sum(off != run for off, run in ending), *stopped)
+
+    for path, count in models:
+        model = runs.Model(path, cache, threads)
+        compare(f"{model.name}: openings", model, model.generate(runs.openings(split, count), runs.LENGTH), rerun)
+        if answer_count:
+            written = [model.answered(*pair) for pair in answers.repetitive(split, answer_count)]
+            compare(f"{model.name}: right answers", model, [run for run in written if run], False)
+    for path, count in asked:
+        model = runs.Model(path, cache, threads)
+        prompts = [model.as_chat(request) for request, _ in answers.repetitive(split, count)]
+        compare(f"{model.name}: requests", model, model.generate(prompts, runs.LENGTH), rerun)
 
 
 @main.command()
-@click.option("-m", "--model", "models", multiple=True, required=True, type=(FILE, int), help="GGUF, prompt count.")
+@models_option
 @click.option("--judge", required=True, type=FILE, help="The GGUF that scores the texts.")
 @click.option("--judged", default=8, show_default=True, help="Texts scored for each model and remedy.")
+@click.option("--most", default=1000, help="Looping prompts for each model.")
 @click.option("--remedy", "remedies", multiple=True, type=click.Choice(list(runs.REMEDIES)), help="Default: all.")
 @split_option
 @cache_option
 @threads_option
 def escape(
-    models: tuple[tuple[Path, int], ...],
+    models: Counted,
     judge: Path,
     judged: int,
+    most: int,
     remedies: tuple[str, ...],
     split: str,
     cache: Path,
     threads: int,
 ) -> None:
-    """The remedies side by side, on the prompts that loop under greedy decoding."""
+    """The remedies side by side, on the openings that loop under greedy decoding."""
     scorer = runs.Model(judge, cache, threads)
     writers = [(runs.Model(model, cache, threads), count) for model, count in models]
-    prompts = [(writer, [run.prompt for run in runs.looping(writer, split, count)]) for writer, count in writers]
-    row("Remedy", "Ends in a loop", "Loop in last 256", "Distinct 4-grams", "Perplexity", "Perplexity of new text")
+    prompts = [(writer, runs.looping(writer, split, count)[:most]) for writer, count in writers]
+    row("Remedy", "Ends in a loop", "12 words three times", "Distinct 4-grams", "Perplexity", "Of new text")
     for remedy in remedies or runs.REMEDIES:
-        by_model = [writer.generate(looping, 512, **runs.REMEDIES[remedy]) for writer, looping in prompts]
+        options = {"ignore_eos": True, **runs.REMEDIES[remedy]}
+        by_model = [writer.generate(looping, runs.REMEDY_LENGTH, **options) for writer, looping in prompts]
         written = [run for model_runs in by_model for run in model_runs]
-        late = sum(map(runs.loops_late, written))
-        stuck = sum(map(runs.still_loops, written))
+        stuck, thrice = (
+            share(sum(map(test, written)), len(written)) for test in (runs.still_loops, runs.has_12_words_thrice)
+        )
         distinct = sum(map(runs.distinct_4grams, written)) / len(written)
         scores = scorer.perplexities([run for model_runs in by_model for run in model_runs[:judged]])
-        row(remedy, share(stuck, len(written)), share(late, len(written)), f"{distinct:.2f}", *scores)
+        row(remedy, stuck, thrice, f"{distinct:.3f}", *scores)
+
+
+@main.command()
+@click.argument("model", type=FILE)
+@click.argument("prose", type=FILE, required=False)
+@click.option(
+    "--verdict", default=1025, show_default=True, help="Of its tokens, those timed without drafts; 0 skips it."
+)
+@threads_option
+def cost(model: Path, prose: Path | None, verdict: int, threads: int) -> None:
+    """CPU time: of the default's watch on PROSE as a share of one of MODEL's tokens, and of a verdict."""
+    with LLM(model, n_threads=threads, n_ctx=2048) as llm:
+        if prose:
+            watch, token = costs.of_watching(llm, prose.read_text("utf-8")), costs.of_a_token(llm)
+            print(f"watching takes {watch * 1e6:.1f} us, {watch / token:.2%} of a token of {token * 1e3:.2f} ms")
+        if verdict:
+            drafted, plain = costs.of_a_verdict(llm, True), costs.of_a_verdict(llm, False, verdict)
+            print(f"a verdict takes {drafted:.2f} s, {drafted / plain:.2f} of the {plain:.2f} s without drafts")
 
 
 main()

@@ -4,9 +4,11 @@ import hashlib
 import json
 import random
 import re
-from dataclasses import asdict, dataclass
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from texts import split_of
 import ternary
 from ternary.loops import LoopDetector, find_loop
 from ternary.loops.near import CHECK_EVERY
+from ternary.loops.stop import HORIZON
 
 OPENINGS = (
     "Once upon a time, there was a girl who loved {}",
@@ -55,6 +58,8 @@ REMEDIES: dict[str, dict[str, Any]] = {
     "DRY 0.8, no breakers": {"dry_multiplier": 0.8, "dry_sequence_breakers": []},
 }
 BATCH = 16
+LENGTH = 1536  # of a run that shows whether the model ends by itself
+REMEDY_LENGTH = 512
 TAIL = 256
 
 
@@ -64,37 +69,59 @@ class Run:
     prompt_tokens: list[int]
     tokens: list[int]
     text: str
+    finish_reason: str
 
 
 class Model:
     """A model whose results are cached. Delete the cache after changing the engine or a sampling stage."""
 
     def __init__(self, path: Path, cache: Path, threads: int) -> None:
-        self._path, self._cache, self._threads = path, cache, threads
+        self.name, self._path, self._cache, self._threads = path.stem, path, cache, threads
         cache.mkdir(parents=True, exist_ok=True)
 
     @cached_property
-    def _llm(self) -> Any:
-        return ternary.LLM(self._path, n_threads=self._threads, n_ctx=1024)
+    def llm(self) -> Any:
+        return ternary.LLM(self._path, n_threads=self._threads, n_parallel=BATCH)
 
-    def _file(self, *key: object) -> Path:
-        return self._cache / f"{hashlib.sha256(json.dumps([self._path.name, *key]).encode()).hexdigest()[:24]}.json"
+    def _file(self, kind: str, *key: object) -> Path:
+        digest = hashlib.sha256(json.dumps([self._path.name, *key]).encode()).hexdigest()[:24]
+        return self._cache / f"{kind}-{digest}.json"
 
-    def generate(self, prompts: list[str], length: int, **options: Any) -> list[Run]:
-        if not options and length < 768:
-            return [self._cut(run, length) for run in self.generate(prompts, 768)]
-        files = {prompt: self._file(prompt, length, options) for prompt in prompts}
+    def generate(self, prompts: list[str], length: int, on_loop: str = "off", **options: Any) -> list[Run]:
+        files = {prompt: self._file(on_loop, prompt, length, options) for prompt in prompts}
         missing = [prompt for prompt in prompts if not files[prompt].exists()]
-        settings = {"max_tokens": length, "temperature": 0, "ignore_eos": True, "on_loop": "off", **options}
-        for first in range(0, len(missing), BATCH):
-            batch = missing[first : first + BATCH]
-            for prompt, result in zip(batch, self._llm.generate(batch, **settings), strict=True):
-                run = Run(prompt, list(result.prompt_tokens), list(result.tokens), result.text)
+        settings = {"max_tokens": length, "temperature": 0, "on_loop": on_loop, **options}
+        for first in range(0, len(missing), 2 * BATCH):
+            batch = missing[first : first + 2 * BATCH]
+            for prompt, result in zip(batch, self.llm.generate(batch, **settings), strict=True):
+                run = Run(prompt, result.prompt_tokens, result.tokens, result.text, result.finish_reason)
                 files[prompt].write_text(json.dumps(asdict(run)))
         return [Run(**json.loads(files[prompt].read_text())) for prompt in prompts]
 
-    def _cut(self, run: Run, length: int) -> Run:
-        return Run(run.prompt, run.prompt_tokens, run.tokens[:length], self._llm.detokenize(run.tokens[:length]))
+    def as_chat(self, request: str) -> str:
+        """The raw prompt that the model's chat template makes of a request."""
+        model = self.llm.loaded
+        ids = model.chat_generation([{"role": "user", "content": request}], model.options({})).prompt
+        return b"".join(map(model.tokenizer.spelling, ids)).decode()
+
+    def answered(self, request: str, answer: str) -> Run | None:
+        """As if the model had written the answer and ended. None if its context is too short for that."""
+        prompt, tokens = self.llm.tokenize(request + "\n"), self.llm.loaded.tokenizer.encode_continuation(answer)
+        text = b"".join(map(self.llm.loaded.tokenizer.piece, tokens)).decode()
+        return Run(request, prompt, tokens, text, "eos") if len(prompt) + len(tokens) < self.llm.n_ctx else None
+
+    def replay(self, run: Run) -> Run:
+        """What the default makes of a run: the engine's own generation code, with the run in place of the logits."""
+        model = self.llm.loaded
+        limit = len(run.tokens) + (run.finish_reason == "eos")
+        generation = model.generation(run.prompt_tokens, model.options({"temperature": 0, "max_tokens": limit}))
+        results: list[Any] = []
+        generation.listener = results.append
+        for token in [*run.tokens, min(generation.stop_ids)]:
+            if not generation.done:
+                only = np.array([token]), np.zeros(1, np.float32)
+                generation.advance(SimpleNamespace(vocabulary=token + 1, candidates=lambda *_, only=only: only), 0)
+        return Run(run.prompt, run.prompt_tokens, results[0].tokens, results[0].text, results[0].finish_reason)
 
     def perplexities(self, runs: list[Run]) -> tuple[str, str]:
         """Over all tokens, and over those that end a new 4-gram: repeats are easy to predict, and flatter the first."""
@@ -102,8 +129,8 @@ class Model:
         for run in runs:
             file = self._file("score", run.prompt, run.text)
             if not file.exists():
-                logprobs = [float(value) for value in self._llm.score(run.prompt, [run.text])[0].logprobs]
-                ids = self._llm.tokenize(run.prompt + run.text)[-len(logprobs) :]
+                logprobs = [float(value) for value in self.llm.score(run.prompt, [run.text])[0].logprobs]
+                ids = self.llm.tokenize(run.prompt + run.text)[-len(logprobs) :]
                 file.write_text(json.dumps([ids, logprobs]))
             ids, logprobs = json.loads(file.read_text())
             first_seen: dict[tuple[int, ...], float] = {}
@@ -114,11 +141,35 @@ class Model:
         return (f"{np.exp(-np.mean(every)):.2f}", f"{np.exp(-np.mean(new)):.2f}") if runs else ("", "")
 
 
-def looping(model: Model, split: str, count: int) -> list[Run]:
-    """Those of the split's first `count` prompts whose greedy run of 768 tokens ends in an exact cycle."""
+def openings(split: str, count: int) -> list[str]:
     prompts = [text.format(topic) for topic in TOPICS.split(", ") if split_of(topic) == split for text in OPENINGS]
     random.Random(0).shuffle(prompts)
-    return [run for run in model.generate(prompts[:count], 768) if cycle(run.tokens)[1]]
+    return prompts[:count]
+
+
+def is_endless(run: Run) -> bool:
+    return run.finish_reason != "eos" and cycle(run.tokens)[1] > 0
+
+
+def is_drifting(run: Run) -> bool:
+    """Never ends and says next to nothing new, but is no exact cycle. The detector has no part in this test."""
+    tail = replace(run, tokens=run.tokens[-TAIL:])
+    return run.finish_reason != "eos" and not is_endless(run) and distinct_4grams(tail) < 0.25
+
+
+def first_alarm(run: Run) -> int | None:
+    detector = LoopDetector(run.prompt_tokens)
+    return next((length for length, token in enumerate(run.tokens, 1) if detector.push(token)), None)
+
+
+def ends_within_horizon(run: Run) -> bool:
+    return run.finish_reason == "eos" and len(run.tokens) <= (first_alarm(run) or len(run.tokens)) + HORIZON
+
+
+def looping(model: Model, split: str, count: int) -> list[str]:
+    """The openings whose greedy run raises the alarm within the length at which remedies are compared."""
+    plain = model.generate(openings(split, count), LENGTH)
+    return [run.prompt for run in plain if find_loop(run.tokens[:REMEDY_LENGTH], run.prompt_tokens)]
 
 
 def cycle(tokens: list[int]) -> tuple[int, int]:
@@ -140,9 +191,9 @@ def still_loops(run: Run) -> bool:
     return False
 
 
-def loops_late(run: Run) -> bool:
-    """Whether the last 256 tokens hold a loop anywhere, even one that the text has left."""
-    return find_loop(run.tokens[-TAIL:]) is not None
+def has_12_words_thrice(run: Run) -> bool:
+    words = re.findall(r"\w+", run.text.lower())
+    return max(Counter(zip(*(words[offset:] for offset in range(12)), strict=False)).values(), default=0) >= 3
 
 
 def distinct_4grams(run: Run) -> float:
