@@ -226,8 +226,9 @@ def test_an_unread_stream_waits_without_its_slot_and_resumes_unchanged():
 def test_keyboard_interrupts_leave_the_model_usable():
     result = run_host(
         """
-        import _thread, threading
+        import _thread, signal, threading
         from ternary import LLM
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         llm = LLM(DEMO, n_ctx=100_000, n_parallel=1)
         expected = llm.generate("Water", max_tokens=20, seed=1).tokens
         for call in (lambda: llm.generate("Water", ignore_eos=True, on_loop="off"), lambda: llm.embed([[7] * 100_000])):

@@ -18,7 +18,7 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
 def read_rotations(
-    keys: Keys, architecture: str, tensors: Mapping[str, Tensor], skipped: tuple[str, ...]
+    keys: Keys, architecture: str, tensors: Mapping[str, Tensor], skipped: tuple[str, ...] = ()
 ) -> dict[str, Rotation]:
     """By the name of the tensor. The embedding's rows are rotated back; as a tied head it is like any other matrix.
 
