@@ -44,6 +44,7 @@ class Cycle:
 
 def of_a_verdict(llm: LLM, draft: bool, tokens: int = HORIZON + 1) -> float:
     """From the alarm to the cut. Fewer `tokens` are scaled up, which leaves out the cost of a longer context."""
+    llm.logits(list(range(2, 34)))  # the kernels for long passes are compiled on first use
     cycle = Cycle()
     result = llm.generate([1], stages=[Temperature(0), cycle], draft=draft, max_tokens=ALARM + tokens)
     assert result.finish_reason == "loop"
