@@ -89,3 +89,11 @@ def test_any_other_key_is_refused_by_name_unless_the_user_ignores_it(tmp_path, k
     with pytest.raises(TernaryError, match=rf"bitnet\.{key}.*--ignore-key"):
         LLM(path)
     assert np.array_equal(LLM(path, ignore_keys=[f"bitnet.{key}"]).logits(IDS), LLM(TINY_BITNET).logits(IDS))
+
+
+def test_tokens_that_the_file_suppresses_are_never_chosen(tmp_path, demo):
+    greedy = {"temperature": 0, "max_tokens": 8}
+    favourite = demo.generate("Water is", **greedy).tokens[0]
+    path = rewritten(DEMO, tmp_path / "model.gguf", {"tokenizer.ggml.suppress_tokens": np.array([favourite], np.int32)})
+    expected = demo.generate("Water is", logit_bias={favourite: -np.inf}, **greedy).tokens
+    assert LLM(path).generate("Water is", **greedy).tokens == expected

@@ -62,7 +62,7 @@ class Generation:
         piece = self._delivery.piece if tokenizer else None
         self._watch = self._new_watch(piece)
         self._drafter = Drafter() if options.draft else None
-        self._sampler = Sampler(options, vocabulary, piece, self._first_stages())
+        self._sampler = Sampler(options, vocabulary, piece, self._first_stages(tokenizer))
         self._started = self._first_pick = self._last_pick = 0.0
         self._picks = 0
 
@@ -155,10 +155,14 @@ class Generation:
                 return Warn(self.prompt)
         return Watch()
 
-    def _first_stages(self) -> list[Stage]:
+    def _first_stages(self, tokenizer: Tokenizer | None) -> list[Stage]:
         stages: list[Stage] = []
-        if self._options.ignore_eos and self.stop_ids:
-            stages.append(LogitBias(dict.fromkeys(self.stop_ids, -math.inf)))
+        banned = [
+            *(tokenizer.suppressed_ids if tokenizer else ()),
+            *(self.stop_ids if self._options.ignore_eos else ()),
+        ]
+        if banned:
+            stages.append(LogitBias(dict.fromkeys(banned, -math.inf)))
         if isinstance(self._watch, Escape):
             stages.append(self._watch.steering)
         return stages

@@ -7,7 +7,7 @@ _LONGEST_OPENING = 32  # of a reply, in a chat template
 _STEPS_BACK = (32, 256, 2048)
 
 
-def likely_forks(prompt: Sequence[int], start: int, shared: int, turn_ends: Collection[int]) -> list[int]:
+def choose_marks(prompt: Sequence[int], start: int, shared: int, turn_ends: Collection[int]) -> list[int]:
     """Lengths past `start`, likeliest first. An earlier prompt had the first `shared` tokens too."""
     turns = [index + 1 for index, token in enumerate(prompt[:-1]) if token in turn_ends]
     # The next turn may spell this reply's opening differently, as it does when a template drops the reasoning.

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ternary.engine.generation import Generation
-from ternary.engine.marks import likely_forks
+from ternary.engine.marks import choose_marks
 from ternary.model.graph import BATCH_TOKENS, Feed, Model
 from ternary.model.head import HEAD_ROWS, Head
 from ternary.model.state import SequenceState
@@ -117,7 +117,7 @@ class Scheduler:
             self._scopes[state] = scope
             length = reusable[source] if source else 0
             state.fork(source if source and reusable.get(state) != length else state, length)
-            state.marks = likely_forks(generation.prompt, length, max(shared.values(), default=0), generation.stop_ids)
+            state.marks = choose_marks(generation.prompt, length, max(shared.values(), default=0), generation.stop_ids)
             generation.begin(length)
         except Exception as error:
             generation.fail(error)

@@ -23,8 +23,8 @@ class AddedTokens:
     def __init__(self, vocabulary: Vocabulary, normalizer: Normalizer) -> None:
         tokens = vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         texts = {token: vocabulary.text(token) for token in tokens}
-        normalized = vocabulary.token_ids("normalized")
-        strips = vocabulary.token_ids("lstrip"), vocabulary.token_ids("rstrip")
+        normalized = vocabulary.token_ids("normalized_token_ids")
+        strips = vocabulary.token_ids("lstrip_token_ids"), vocabulary.token_ids("rstrip_token_ids")
         self._normalize = normalizer.normalize
         self._first = _Search({texts[token]: token for token in tokens if token not in normalized}, *strips)
         self._second = _Search(

@@ -45,6 +45,7 @@ class Tokenizer:
             vocabulary.token_id(unused_role)
 
         self.stop_ids = _find_stop_tokens(vocabulary)
+        self.suppressed_ids = vocabulary.token_ids("suppress_tokens")  # never to be generated
         self.control_ids = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
         is_2b4t = _is_2b4t(metadata, vocabulary)
         self._model = self._load_model(is_2b4t)

@@ -81,8 +81,7 @@ class Vocabulary:
             raise damaged(key, f"is {value}, outside the vocabulary of {len(self.tokens)} tokens")
         return int(value)
 
-    def token_ids(self, kind: str) -> frozenset[int]:
-        key = f"{kind}_token_ids"
+    def token_ids(self, key: str) -> frozenset[int]:
         value = self._metadata.get(PREFIX + key, [])
         ids = value.tolist() if isinstance(value, np.ndarray) else value
         if not isinstance(ids, list | tuple) or not all(type(i) is int and 0 <= i < len(self.tokens) for i in ids):
