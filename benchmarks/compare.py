@@ -1,4 +1,4 @@
-"""Time ternary beside its peers, in alternation, and write the median ratios and the README's chart.
+"""Time ternary beside its peers, in alternation, and write the median ratios.
 
     python -m benchmarks.compare FOLDER --ik PATH --bitnet PATH --llama PATH --vocab LLAMA3.gguf --text TEXT
 
@@ -132,23 +132,6 @@ def cases(arguments: argparse.Namespace) -> list[Case]:
     ]
 
 
-def draw(results: list[dict], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    shown = [
-        r for r in results if r["unit"] == "tokens/s" and r["against"] in ("ik_llama.cpp", "bitnet.cpp", "llama.cpp")
-    ]
-    shown = [result for result in shown if re.match(r"\dB (generation|prompt|server)", result["case"])][::-1]
-    figure = Figure(figsize=(8, 0.32 * len(shown) + 1), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh([result["case"] for result in shown], [result["ratio"] for result in shown], color="#2a7ab0")
-    axes.bar_label(bars, [f"{result['ratio']:.1f}× {result['against']}" for result in shown], padding=4, fontsize=9)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="Speed relative to the peer", xlim=(0, 1.35 * max(result["ratio"] for result in shown)))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -157,7 +140,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a regular expression for the cases to run")
-    parser.add_argument("--chart", type=Path, help="where to draw the chart")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     chosen, results = [case for case in cases(arguments) if re.search(arguments.only, case.name)], []
@@ -166,8 +148,6 @@ def main() -> None:
         results.append(measure(case, arguments.rounds))
         print(table_row(results[-1]), flush=True)
         (arguments.folder / "results.json").write_text(json.dumps(results, indent=1))
-    if arguments.chart:
-        draw(results, arguments.chart)
 
 
 if __name__ == "__main__":
