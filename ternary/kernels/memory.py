@@ -1,6 +1,9 @@
 """Aligned arrays for the kernels."""
 
+import contextlib
 import math
+import mmap
+import sys
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,15 +12,30 @@ from ggufio.types import round_up
 from ternary.kernels.records import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
+_MAP_FROM = 1 << 18
 
 
 def zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """Zeros that take no memory until touched. NumPy asks for huge pages for large ones."""
+    """Zeros that take no memory until touched."""
     size = (shape if isinstance(shape, int) else math.prod(shape)) * np.dtype(dtype).itemsize
     alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else CACHE_LINE
-    raw = np.zeros(size + alignment, np.uint8)
+    raw = _fresh_pages(size + alignment) if size >= _MAP_FROM else np.zeros(size + alignment, np.uint8)
     start = -address(raw) % alignment
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _fresh_pages(size: int) -> np.ndarray:
+    """From the system, which gets them back. The C allocator would clear and keep pages that it has used before."""
+    if sys.platform == "win32":  # whose allocator does go to the system for large blocks
+        return np.zeros(size, np.uint8)
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {size / 1e6:,.0f} MB") from None
+    if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def rows(count: int, width: int) -> np.ndarray:
