@@ -14,6 +14,7 @@ from starlette.types import Send
 from ggufio import GGUFError
 from ternary.errors import TernaryError
 from ternary.llm import LLM
+from ternary.server.chat_page import PAGE_FILES, page_file
 from ternary.server.embedding import Embedder, embedding_reply
 from ternary.server.errors import ApiError, Json, as_api_error
 from ternary.server.parsing import Completion, Embedding, Fields, parse_completion, parse_embedding
@@ -42,6 +43,7 @@ class Service:
         }
         self.app = Starlette(
             routes=[
+                *(Route(path, page_file) for path in PAGE_FILES),
                 Route("/health", self._health),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._one_model),

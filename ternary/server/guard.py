@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ternary.server.chat_page import PAGE_FILES
 from ternary.server.errors import ApiError
 
 
@@ -35,7 +36,7 @@ class Guard:
             for name, prefix in (("Host", "//"), ("Origin", "")):
                 if name in headers and not is_loopback(_host_of(prefix + headers[name])):
                     raise ApiError(403, f"the {name} header must name this computer, such as localhost")
-        if self._api_key and path != "/health":
+        if self._api_key and path != "/health" and path not in PAGE_FILES:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
                 raise ApiError(401, "the API key is missing or wrong: send `Authorization: Bearer KEY`")

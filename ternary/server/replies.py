@@ -32,7 +32,7 @@ class Reply:
 
     def whole(self, results: list[Result]) -> Object:
         choices = (self._choice(index, result) for index, result in enumerate(results))
-        return {**self._envelope, "choices": choices, "usage": self._usage(results), **_first_loop(results)}
+        return {**self._envelope, "choices": choices, "usage": self._usage(results), **_extras(results)}
 
     def opening(self, index: int) -> Object:
         delta = {"role": "assistant", "content": ""}
@@ -42,11 +42,11 @@ class Reply:
         }
 
     def chunk(self, index: int, event: Progress | Result) -> Object:
-        loop = _first_loop([event]) if isinstance(event, Result) else {}
-        return {**self._envelope, "choices": [self._choice(index, event)], **loop}
+        extras = _extras([event]) if isinstance(event, Result) else {}
+        return {**self._envelope, "choices": [self._choice(index, event)], **extras}
 
     def usage_chunk(self, results: list[Result]) -> Object:
-        return {**self._envelope, "choices": [], "usage": self._usage(results)}
+        return {**self._envelope, "choices": [], "usage": self._usage(results), "timings": _timings(results[0])}
 
     def _choice(self, index: int, event: Progress | Result) -> Object:
         repeats = self._stream and isinstance(event, Result)  # its text has already been sent
@@ -131,6 +131,21 @@ class TextOffsets:
         offset = self._characters - 1 if piece and not unfinished else self._characters
         self._characters += len(self._decoder.decode(piece[1:]))
         return offset
+
+
+def _extras(results: list[Result]) -> Object:
+    return {"timings": _timings(results[0]), **_first_loop(results)}
+
+
+def _timings(result: Result) -> Object:
+    """With llama-server's names."""
+    return {
+        "cache_n": result.cached_tokens,
+        "prompt_n": len(result.prompt_tokens) - result.cached_tokens,
+        "prompt_per_second": result.timings.prompt_tokens_per_second,
+        "predicted_n": len(result.tokens),
+        "predicted_per_second": result.timings.tokens_per_second,
+    }
 
 
 def _first_loop(results: list[Result]) -> Object:
