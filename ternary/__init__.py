@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ternary.engine.options import GenerationOptions
-    from ternary.engine.results import Result, Timings, TokenLogprob
+    from ternary.engine.options import ChatOptions, GenerationOptions
+    from ternary.engine.results import CallDelta, Progress, Result, Timings, TokenLogprob, ToolCall
     from ternary.engine.stream import Stream
     from ternary.errors import ContextError, TernaryError
     from ternary.evaluation.perplexity import Perplexity
@@ -15,16 +15,20 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "CallDelta",
+    "ChatOptions",
     "ContextError",
     "GenerationOptions",
     "Loop",
     "Perplexity",
+    "Progress",
     "Result",
     "Score",
     "Stream",
     "TernaryError",
     "Timings",
     "TokenLogprob",
+    "ToolCall",
     "find_loop",
 ]
 # Imported on first use, so that `ternary --help` loads neither NumPy nor LLVM.

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 
@@ -30,7 +30,8 @@ from ternary.sampling.checks import brief, check_integer
 from ternary.system import cpus
 from ternary.system.hub import resolve_model
 
-MAX_TEXTS = 1_000_000  # in a list of prompts, continuations or texts to embed
+T = TypeVar("T")
+MAX_TEXTS = 1_000_000  # in a list of prompts, conversations, continuations or texts to embed
 _QUEUED_PROMPTS = 1024  # each takes memory while it waits
 
 
@@ -125,11 +126,7 @@ class LLM:
         several = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], int | np.integer))
         settings = self.loaded.options(options)
         prompts = [self.loaded.prompt_ids(one, special=special) for one in (_listed(prompt) if several else [prompt])]
-        results: list[Result] = []
-        for start in range(0, len(prompts), _QUEUED_PROMPTS):
-            queued = prompts[start : start + _QUEUED_PROMPTS]
-            with self._running([self.loaded.generation(ids, settings) for ids in queued]) as streams:
-                results += [stream.wait() for stream in streams]
+        results = self._results(self.loaded.generation(ids, settings) for ids in prompts)
         return results if several else results[0]
 
     @translated_errors()
@@ -144,16 +141,25 @@ class LLM:
     ) -> Result: ...
     @overload
     def chat(self, messages: Messages, *, stream: Literal[True], truncate: bool = ..., **options: Any) -> Stream: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], *, truncate: bool = ..., **options: Any) -> list[Result]: ...
     @translated_errors()
     def chat(
-        self, messages: Messages, *, stream: bool = False, truncate: bool = False, **options: Any
-    ) -> Result | Stream:
-        """The reply to a list of {"role": ..., "content": ...}. With `truncate`, old turns go to make room."""
-        generation = self.loaded.chat_generation(messages, self.loaded.options(options), truncate)
+        self, messages: Any, *, stream: bool = False, truncate: bool = False, **options: Any
+    ) -> Result | Stream | list[Result]:
+        """The reply to a list of {"role": ..., "content": ...}, or to each of several lists. See `ChatOptions`.
+
+        With `truncate`, old turns go to make room.
+        """
+        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        settings = self.loaded.chat_options(options)
         if stream:
-            return self._stream(generation)
-        with self._running([generation]) as (reply,):
-            return reply.wait()
+            if several:
+                raise TernaryError("stream=True takes one conversation, not a list of them")
+            return self._stream(self.loaded.chat_generation(messages, settings, truncate))
+        conversations = _listed(messages) if several else [messages]
+        results = self._results(self.loaded.chat_generation(each, settings, truncate) for each in conversations)
+        return results if several else results[0]
 
     @translated_errors()
     def logits(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -190,14 +196,24 @@ class LLM:
 
     @translated_errors()
     def embed(
-        self, texts: str | Sequence[Text], pooling: vectors.Pooling = "mean", normalize: bool = True
+        self,
+        texts: str | Sequence[Text],
+        pooling: vectors.Pooling | None = None,
+        normalize: bool = True,
+        *,
+        prefix: str = "",
     ) -> np.ndarray:
-        """float32 (len(texts), width) from the final hidden states; one string gives one vector."""
-        ids = [
-            self.loaded.embedding_ids(text)
-            for text in (_listed(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts])
-        ]
-        found = vectors.embed(self.loaded.engine(), ids, pooling, normalize)
+        """float32 (len(texts), width) from the final hidden states; one string gives one vector.
+
+        `prefix` goes before each text, as the instruction that some models want for a query.
+        """
+        listed = _listed(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+        if not isinstance(prefix, str):
+            raise TernaryError(f"prefix must be a string, not {brief(prefix)}")
+        if prefix and not all(isinstance(text, str) for text in listed):
+            raise TernaryError("a prefix goes only before texts, not before token ids")
+        ids = [self.loaded.embedding_ids(prefix + text if isinstance(text, str) else text) for text in listed]
+        found = vectors.embed(self.loaded.engine(), ids, pooling or "mean", normalize)
         return found[0] if isinstance(texts, str) else found
 
     @property
@@ -216,15 +232,17 @@ class LLM:
         self._start(generation)
         return stream
 
-    @contextlib.contextmanager
-    def _running(self, generations: list[Generation]) -> Iterator[list[Stream]]:
-        with contextlib.ExitStack() as stack:
-            streams = [stack.enter_context(Stream(generation, self._start)) for generation in generations]
-            self._start(*generations)
-            yield streams
+    def _results(self, generations: Iterator[Generation]) -> list[Result]:
+        results: list[Result] = []
+        while queued := list(itertools.islice(generations, _QUEUED_PROMPTS)):
+            with contextlib.ExitStack() as stack:
+                streams = [stack.enter_context(Stream(generation, self._start)) for generation in queued]
+                self._start(*queued)
+                results += [stream.wait() for stream in streams]
+        return results
 
 
-def _listed(texts: Iterable[Text]) -> list[Text]:
+def _listed(texts: Iterable[T]) -> list[T]:
     listed = list(itertools.islice(texts, MAX_TEXTS + 1))
     if len(listed) > MAX_TEXTS:
         raise TernaryError(f"the list has more than the limit of {MAX_TEXTS:,} texts: pass it in parts")

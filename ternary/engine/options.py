@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from ternary.errors import TernaryError
 from ternary.sampling import SamplingOptions
@@ -23,11 +23,13 @@ class GenerationOptions(SamplingOptions):
     ignore_eos: bool = False
     on_loop: OnLoop | None = "stop"  # None is the default too
     logprobs: int | None = None  # how many alternatives to give beside each token's own log-probability
-    json_schema: Mapping[str, Any] | str | None = None
+    json_schema: Mapping[str, Any] | str | type | None = None  # the type is a pydantic class
     draft: bool = True
+    regex: str | None = None
+    grammar: str | None = None  # GBNF
 
     @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> "GenerationOptions":
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := next((name for name in keywords if name not in names), None):
             raise TernaryError(f"{brief(unknown)} is not a generation option; those are {', '.join(names)}")
@@ -53,3 +55,16 @@ class GenerationOptions(SamplingOptions):
             raise TernaryError(f"each stop string must have from 1 to {MAX_STOP_LENGTH} characters")
         if self.json_schema is not None and self.ignore_eos:
             raise TernaryError("ignore_eos cannot be used with a JSON schema, since a JSON value has to end")
+
+
+@dataclass(frozen=True)
+class ChatOptions(GenerationOptions):
+    """`tools` and `tool_choice` have the shapes of OpenAI's chat API. None leaves a choice to the template."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None  # "auto", "none", "required" or a tool's name
+    parallel_tool_calls: bool | None = True  # None is the default too
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_budget: int | None = None  # in tokens; None or -1 for no limit

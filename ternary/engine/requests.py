@@ -12,7 +12,7 @@ from ternary.chat_template import ChatTemplate
 from ternary.chat_template.fitting import Messages, fit_conversation, whole_conversation
 from ternary.engine.forks import forks_wait
 from ternary.engine.generation import Generation
-from ternary.engine.options import GenerationOptions
+from ternary.engine.options import ChatOptions, GenerationOptions
 from ternary.errors import ContextError, TernaryError
 from ternary.sampling.checks import brief
 from ternary.sampling.file_defaults import file_defaults
@@ -73,6 +73,10 @@ class RequestReader:
     def options(self, keywords: Mapping[str, Any]) -> GenerationOptions:
         """The caller's options, over the file's sampling defaults."""
         return GenerationOptions.from_keywords({**self.file_options(keywords), **keywords})
+
+    @forks_wait()
+    def chat_options(self, keywords: Mapping[str, Any]) -> ChatOptions:
+        return ChatOptions.from_keywords({**self.file_options(keywords), **keywords})
 
     @forks_wait()
     def generation(self, prompt: list[int], options: GenerationOptions) -> Generation:

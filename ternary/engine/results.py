@@ -1,11 +1,11 @@
 """What generation gives back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ternary.loops import Loop
 
-FinishReason = Literal["eos", "length", "stop", "context", "loop"]
+FinishReason = Literal["eos", "length", "stop", "context", "loop", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,15 @@ class Timings:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass(frozen=True)
 class Result:
-    text: str
+    text: str  # in a chat, only the answer
     tokens: list[int]
     prompt_tokens: list[int]
     finish_reason: FinishReason
@@ -35,14 +42,45 @@ class Result:
     logprobs: list[TokenLogprob] | None = None
     cached_tokens: int = 0  # of the prompt, which did not have to be processed
     dropped_messages: int = 0  # in a chat, the oldest ones that no longer fitted in the context
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0  # the first so many of `tokens`
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A piece of a call's arguments. Only a call's first one has its `id` and `name`."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Text that will not be taken back, and the log-probabilities of the tokens since the last report."""
+    """What will not be taken back, and the log-probabilities of the tokens since the last report.
+
+    At most one of `text`, `reasoning` and `call` is set.
+    """
 
     text: str
     logprobs: list[TokenLogprob]
+    reasoning: str = ""
+    call: CallDelta | None = None
 
 
 class Paused:

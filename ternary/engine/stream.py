@@ -14,7 +14,7 @@ _MOST_UNREAD = 16
 
 
 class Stream(Iterator[str]):
-    """Pieces of text. Once they end, `result` is set.
+    """Pieces of the answer's text. Once they end, `result` is set.
 
     Generation runs only a little ahead of the reader, and stops when the stream is closed or dropped.
     """
@@ -30,23 +30,14 @@ class Stream(Iterator[str]):
         generation.listener, generation.reader_is_behind = events.put, lambda: events.qsize() >= _MOST_UNREAD
 
     def __next__(self) -> str:
-        try:
-            while start := self._start:
-                event = self._next_event()
-                if isinstance(event, BaseException):
-                    raise event
-                if isinstance(event, Result):
-                    self.result = event
-                    break
-                if isinstance(event, Paused):
-                    start(self._generation)
-                if isinstance(event, Progress) and event.text:
-                    return event.text
-        except BaseException:
-            self.close()
-            raise
-        self.close()
+        while progress := self._next_progress():
+            if progress.text:
+                return progress.text
         raise StopIteration
+
+    def events(self) -> Iterator[Progress]:
+        """Every report in place of only the text: also reasoning, tool calls and log-probabilities."""
+        return iter(self._next_progress, None)
 
     def wait(self) -> Result:
         """Skip the rest of the text, and give the result."""
@@ -68,6 +59,25 @@ class Stream(Iterator[str]):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _next_progress(self) -> Progress | None:
+        try:
+            while start := self._start:
+                event = self._next_event()
+                if isinstance(event, BaseException):
+                    raise event
+                if isinstance(event, Result):
+                    self.result = event
+                    break
+                if isinstance(event, Paused):
+                    start(self._generation)
+                if isinstance(event, Progress):
+                    return event
+        except BaseException:
+            self.close()
+            raise
+        self.close()
+        return None
 
     def _next_event(self) -> Event | None:
         if self._process != os.getpid():

@@ -47,7 +47,7 @@ class JsonGrammars:
         self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
         self._last: tuple[str, Schema, llguidance.LLMatcher] | None = None  # a batch shares one schema
 
-    def constraint(self, schema: Mapping[str, Any] | str) -> "JsonConstraint":
+    def constraint(self, schema: Mapping[str, Any] | str | type) -> "JsonConstraint":
         try:
             text, last = schema_text(schema), self._last
             if last is None or last[0] != text:

@@ -33,7 +33,10 @@ _DRAFT = DRAFT201909  # for finding references where a schema names no draft: it
 Node = dict[str, Any]
 
 
-def schema_text(schema: Mapping[str, Any] | str) -> str:
+def schema_text(schema: Any) -> str:
+    """Of a mapping, a pydantic class, or JSON text."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
     if isinstance(schema, str):
         _check(len(schema), MAX_CHARACTERS, "characters")
         return schema
