@@ -111,7 +111,7 @@ def test_a_prompt_file_as_windows_saves_it(demo, tmp_path):
         (["run", "-m", DEMO, "-f", "absent.txt"], "absent.txt"),
         (["run", "-m", DEMO, "-c", 4, "-p", PROMPT], "context of 4"),
         (["run", "-m", DEMO, "--top-p", 2], "top_p"),
-        (["run", "-m", DEMO, "-fa"], "-fa"),
+        (["run", "-m", DEMO, "-mli"], "-mli"),
         (["chat", "-m", TINY_BITNET], "chat-template"),
         (["perplexity", "-m", DEMO, "-f", ".gitignore"], "needs 512"),
         (["serve", "-m", DEMO, "--host", "0.0.0.0"], "--api-key|extra"),

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ternary.cli import options, terminal
+from ternary.cli import options, sources, terminal
 from ternary.errors import translated_errors
 
 if TYPE_CHECKING:
@@ -13,10 +13,9 @@ if TYPE_CHECKING:
 
 def _open(model: str, **layout: Any) -> "GGUFFile":
     from ternary.model.file import open_model
-    from ternary.system.hub import resolve_model
 
     with translated_errors():
-        return click.get_current_context().with_resource(open_model(resolve_model(model, progress=True), **layout))
+        return click.get_current_context().with_resource(open_model(sources.resolve(model), **layout))
 
 
 @click.command(cls=options.Command)
@@ -97,5 +96,6 @@ def convert(checkpoint: str, output: str, type_name: str, **settings: Any) -> No
     """Write a GGUF from a Hugging Face folder, hf:owner/repo, or another GGUF."""
     from ternary.convert import convert
 
+    sources.check_prefix(checkpoint)
     convert(checkpoint, output, type_name, progress=True, **settings)
     terminal.note(f"wrote {output}")

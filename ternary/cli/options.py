@@ -1,63 +1,40 @@
 """Options that several commands share, with llama.cpp's names."""
 
+import json
 import os
 import re
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ternary.cli import terminal
+from ternary.cli import sources, terminal
+from ternary.cli.command import Command as Command
+from ternary.cli.command import Decorator as Decorator
+from ternary.cli.command import together
 from ternary.errors import TernaryError
 
 if TYPE_CHECKING:
     from ternary import LLM
 
-Decorator = Callable[[Any], Any]
 Values = dict[str, Any]
 MAX_TEXT_CHARACTERS = 1 << 28
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
 
-class Command(click.Command):
-    """Refuses llama.cpp's other flags by name, where click would read `-fa` as `-f a`.
-
-    It also refuses a second text or file where one is taken, since click would drop the first.
-    """
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
-        takes_value = {name: not option.is_flag for option in options for name in option.opts + option.secondary_opts}
-        remaining = iter(args)
-        for argument in remaining:
-            if argument not in takes_value and re.fullmatch(r"-[a-z][a-z-]+", argument):
-                raise click.NoSuchOption(argument, ctx=ctx)
-            if takes_value.get(argument):
-                next(remaining, None)
-        self._check_repeats(ctx, args)
-        return super().parse_args(ctx, args)
-
-    def _check_repeats(self, ctx: click.Context, args: list[str]) -> None:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for option, count in Counter(given).items():
-            if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
-                if option.type is click.STRING:
-                    raise click.UsageError(f"{option.opts[0]} was given {count} times, but takes one value")
-                terminal.note(f"{option.opts[0]} was given {count} times: the last one counts")
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Values | None:
+    if text is None:
+        return None
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise click.BadParameter('it must be a JSON object, such as {"enable_thinking": false}')
+    return value
 
 
-def together(*decorators: Decorator) -> Decorator:
-    def apply(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-model_path = click.option("-m", "--model", required=True, help="A GGUF file, or hf:owner/repo[/file].")
+model_path = sources.model_options()
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 file_layout = together(
     click.option("--kernel-config", metavar="FILE", help="bitnet.cpp's kernel_config.ini, for TL1 and TL2 tile sizes."),
@@ -94,7 +71,7 @@ prompt = together(
     click.option("-f", "--file", metavar="FILE", help="A UTF-8 file that holds the text; - is standard input."),
     click.option("-e", "--escape/--no-escape", help=r"Read \n, \t and the like in -p and -r as escapes."),
 )
-generation = together(
+sampling = together(
     click.option("-n", "--n-predict", "--predict", "max_tokens", type=int, help="Most tokens to write. [no limit]"),
     click.option("-s", "--seed", type=int, help="Repeats a run exactly. [-1, random]"),
     click.option("--temp", "-temp", "--temperature", "temperature", type=float, help="0 is greedy. [0.8]"),
@@ -116,18 +93,46 @@ generation = together(
     click.option("-l", "--logit-bias", multiple=True, metavar="ID(+/-)BIAS", help="For example 15043+1 or 15043-inf."),
     click.option("-r", "--reverse-prompt", "--stop", "stop", multiple=True, help="Stop before this text."),
     click.option("--ignore-eos", is_flag=True, help="Never choose the end of the text."),
+)
+generation = together(
+    sampling,
     on_loop,
     click.option(
         "-j", "--json-schema", metavar="SCHEMA", help="Write JSON that fits this schema, or the one in this file."
     ),
     draft,
 )
+reasoning = together(
+    click.option(
+        "-rea",
+        "--reasoning",
+        "enable_thinking",
+        type=click.Choice(["on", "off", "auto"]),
+        callback=lambda _context, _option, value: {"on": True, "off": False}.get(value),
+        help="Whether the model thinks before it answers. [auto: as its template says]",
+    ),
+    click.option(
+        "--reasoning-budget",
+        type=click.IntRange(min=-1),
+        callback=lambda _context, _option, value: None if value == -1 else value,
+        metavar="N",
+        help="Close the reasoning after N tokens, and answer. [-1, no limit]",
+    ),
+    click.option(
+        "--reasoning-effort",
+        callback=lambda _context, _option, value: None if value == "default" else value,
+        metavar="LEVEL",
+        help="For templates that take one, such as low or high.",
+    ),
+    click.option(
+        "--chat-template-kwargs", callback=_json_object, metavar="JSON", help="More variables for the chat template."
+    ),
+)
 
 
 def load_model(values: Values) -> "LLM":
     """Takes the model's options out of `values`. The model is closed when the command ends."""
     from ternary.llm import LLM
-    from ternary.system.hub import resolve_model
 
     names = (
         "n_threads",
@@ -142,7 +147,7 @@ def load_model(values: Values) -> "LLM":
     settings = {name: values.pop(name) for name in names if name in values}
     if template := settings.get("chat_template"):
         settings["chat_template"] = _text_or_file(template)
-    llm = LLM(resolve_model(values.pop("model"), progress=True), **settings)
+    llm = LLM(sources.resolve(values.pop("model")), **settings)
     if llm.n_threads < (settings["n_threads"] or 0):
         terminal.note(f"-t {settings['n_threads']} lowered to {llm.n_threads}, the CPUs that this process may use")
     return click.get_current_context().with_resource(llm)
@@ -156,6 +161,12 @@ def take_prompt(values: Values) -> str | None:
         text = text and _unescaped(text)
         values.update({"stop": [_unescaped(stop) for stop in values["stop"]]} if "stop" in values else {})
     return text if file is None else read_text(file).removesuffix("\n")
+
+
+def take_reasoning(values: Values) -> Values:
+    """The keywords for `chat` that the flags of `reasoning` gave, taken out of `values`."""
+    names = ("enable_thinking", "reasoning_budget", "reasoning_effort", "chat_template_kwargs")
+    return {name: value for name in names if (value := values.pop(name, None)) is not None}
 
 
 def take_generation(values: Values) -> Values:
