@@ -5,27 +5,19 @@ import math
 import os
 from pathlib import Path
 
+from ternary.system.cores import useful_cores
+
 
 def thread_count(requested: int | None) -> int:
-    """The physical cores by default (None, 0 or -1), and never more than the CPUs that this process may use."""
+    """The fast physical cores by default (None, 0 or -1), and never more than the CPUs that this process may use."""
     if requested is None or requested in (0, -1):
-        return min(physical_cores(), usable_cpus())
+        requested = useful_cores() or usable_cpus()
     return min(requested, usable_cpus())
 
 
 def usable_cpus() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *(max(1, math.ceil(quota)) for quota in container_quotas())])
-
-
-def physical_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        with contextlib.suppress(OSError):
-            topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-            return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
-    import psutil
-
-    return psutil.cpu_count(logical=False) or usable_cpus()
 
 
 def container_quotas(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[float]:
