@@ -10,16 +10,19 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub.constants
 import huggingface_hub.hf_api
 import pytest
+from command_line import ternary
 
 from ternary.errors import TernaryError
+from ternary.system import packings
 from ternary.system.hub import resolve_checkpoint, resolve_model
 
-COMMIT = "c" * 40
+REVISIONS = {"main": "c" * 40, "v2": "d" * 40, "refs/pr/1": "e" * 40, "d" * 40: "d" * 40}
 REPOSITORIES = {
     "one": ["README.md", "mö del.gguf", "kernel_config.ini"],
     "many": ["a.gguf", "b.gguf", "q/big-00001-of-00002.gguf", "q/big-00002-of-00002.gguf"],
     "split": ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"],
     "broken": ["m-00001-of-00002.gguf"],
+    "packed": ["B-Q2_0.gguf", "B-PTQ1_0.gguf", "B-PQ2_0.gguf", "B-mmproj-Q8_0.gguf", "B-DFlash2-Q8_0.gguf"],
     "checkpoint": ["config.json", "model.safetensors", "tokenizer.json", "model.py", "onnx/model.onnx"],
 }
 
@@ -28,17 +31,21 @@ class Hub(BaseHTTPRequestHandler):
     """Each file's content is its name."""
 
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
+        path = urlsplit(self.path).path
         self.server.requests.append((self.command, path))
-        _, name, action, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        _, name, action, *rest = map(unquote, path.removeprefix("/api/models").strip("/").split("/"))
         if name not in REPOSITORIES:
             gated = name == "gated"
             return self.reply(403 if gated else 404, b"", {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"})
+        if rest[0] not in REVISIONS:
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if action == "tree":
             files = [{"type": "file", "path": file, "size": len(file), "oid": "0"} for file in REPOSITORIES[name]]
             return self.reply(200, json.dumps(files).encode(), {})
         content = "/".join(rest[1:]).encode()
-        return self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
+        return self.reply(
+            200, content, {"X-Repo-Commit": REVISIONS[rest[0]], "ETag": hashlib.sha1(content).hexdigest()}
+        )
 
     do_HEAD = do_GET
 
@@ -138,6 +145,72 @@ def test_offline_a_model_is_not_used_without_the_files_beside_it(monkeypatch):
             resolve_checkpoint(f"hf:owner/{name}")
 
 
+def test_of_several_packings_one_is_chosen_and_named(caplog, monkeypatch):
+    caplog.set_level("INFO", "ternary")
+    path = resolve_model("hf:owner/packed")
+    assert beside(path) == ["B-PTQ1_0.gguf"] and "using B-PTQ1_0.gguf" in caplog.text
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model("hf:owner/packed") == path
+
+
+@pytest.mark.parametrize(
+    ("source", "revision"),
+    [
+        ("hf:owner/packed:q2_0", "main"),
+        ("hf:owner/packed@v2:Q2_0", "v2"),
+        ("hf:owner/packed:Q2_0@v2", "v2"),
+        ("hf://owner/packed@refs/pr/1/B-Q2_0.gguf", "refs/pr/1"),
+        (f"hf:owner/packed@{'d' * 40}:Q2_0", "v2"),
+    ],
+)
+def test_a_type_and_a_revision_online_and_offline(source, revision, monkeypatch):
+    path = resolve_model(source)
+    assert (path.parent.name, path.name) == (REVISIONS[revision], "B-Q2_0.gguf")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model(source) == path
+
+
+def test_offline_one_revision_does_not_stand_in_for_another(monkeypatch):
+    resolve_model("hf:owner/one")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(TernaryError, match="cannot download hf:owner/one@v2"):
+        resolve_model("hf:owner/one@v2")
+
+
+@pytest.mark.parametrize("flags", ["-hf owner/packed:PQ2_0", "-hfr owner/packed:Q2_0 -hff B-PQ2_0.gguf"])
+def test_llama_cpps_flags_name_a_file(flags, hub):
+    ternary("tokenize", "-p", "a", *flags.split())
+    assert {url for _, url in hub.requests if "/resolve/" in url} == {"/owner/packed/resolve/main/B-PQ2_0.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("names", "type_name", "chosen"),
+    [
+        ("B-4B-PQ2_0-MTP-Q8_0 B-4B-PQ2_0 B-4B-F16 mmproj-B-4B-BF16", None, "B-4B-PQ2_0"),
+        ("B-2.5-27B-PTQ1_0-mtp B-2.5-27B-PQ2_0 B-2.5-27B-PTQ1_0", None, "B-2.5-27B-PTQ1_0"),
+        ("B-2.5-27B-PTQ1_0-mtp B-2.5-27B-PTQ1_0", "mtp", "B-2.5-27B-PTQ1_0-mtp"),
+        ("B-Q1_0 B-dspark-Q4_1 B-dspark-bf16 B-F16 mtp-B-Q8_0", None, "B-Q1_0"),
+        ("B-Q2_0_g64 B-Q2_0 B-F16", None, "B-Q2_0"),
+        ("B-Q2_0_g64 B-Q2_0 B-PQ2_0", "q2_0_g64", "B-Q2_0_g64"),
+        ("B-TQ2_0 B-PQ2_0", "Q2_0", None),
+        ("e-0.6b-bf16-i2_s e-0.6b-bf16", None, "e-0.6b-bf16-i2_s"),
+        ("e-0.6b-bf16-i2_s e-0.6b-bf16", "BF16", "e-0.6b-bf16"),
+        ("m-TQ2_0-head-Q4_K m-TQ1_0-head-Q4_K", None, "m-TQ1_0-head-Q4_K"),
+        ("m.Q8_0 m.Q4_K_M m.Q2_K m-UD-TQ1_0 m.IQ1_S imatrix", None, "m.Q4_K_M"),
+        ("m.Q8_0 m.Q4_K_S m.Q4_K_M", "Q4_K", "m.Q4_K_M"),
+        ("Q8_0/m-Q8_0-00001-of-00002 m-f16", None, "Q8_0/m-Q8_0-00001-of-00002"),
+        ("Draft-Writer-Q8_0 Draft-Writer-F16", None, "Draft-Writer-Q8_0"),
+        ("m-1B-TQ2_0 m-3B-TQ2_0", None, None),
+        ("m-base-Q8_0 m-instruct-Q4_0", None, None),
+        ("mmproj-F16", None, None),
+    ],
+)
+def test_the_choice_among_files(names, type_name, chosen):
+    files = [name + ".gguf" for name in names.split()]
+    for order in (files, files[::-1]):
+        assert packings.choose(packings.language_models(order, type_name)) == (chosen and chosen + ".gguf")
+
+
 def test_a_checkpoint_brings_only_what_conversion_reads():
     folder = resolve_checkpoint("hf:owner/checkpoint")
     assert beside(folder / "config.json") == ["config.json", "model.safetensors", "tokenizer.json"]
@@ -151,6 +224,11 @@ def test_a_checkpoint_brings_only_what_conversion_reads():
         ("hf:owner/many/c.gguf", r"no GGUF file c\.gguf; it has a\.gguf"),
         ("hf:owner/checkpoint", "ternary convert hf:owner/checkpoint"),
         ("hf:owner/broken", r"m-00002-of-00002\.gguf is missing"),
+        ("hf:owner/packed:Q8_0", r"no GGUF file of type Q8_0; it has B-DFlash2"),
+        ("hf:owner/packed@v3", "no branch, tag or commit v3"),
+        ("hf:owner/packed@..", "not of the form"),
+        ("hf:owner/packed@%2E%2E%2Fx", "not of the form"),
+        ("hf:owner/packed:", "not of the form"),
         ("hf:owner/absent", "no such repository"),
         ("hf:owner/gated", "is gated"),
         ("hf:owner", "not of the form"),
