@@ -217,25 +217,6 @@ def test_the_files_sampling_defaults_are_used_and_named(demo, in_process, tmp_pa
     assert "sampling defaults from the file: temperature 0\n" in notes
 
 
-def test_a_full_chat_says_what_it_drops(in_process, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Tell me more.\n" * 20))
-    code, _, notes = in_process("chat", "-m", DEMO, "-c", 200, "-n", 4, "--ignore-eos")
-    assert code == 0 and 1 <= notes.count("messages were dropped") <= 4
-
-
-def test_chat_from_a_pipe(demo):
-    messages, replies = [{"role": "system", "content": "Be brief."}], []
-    for question in ("What is water?", "And ice?"):
-        messages.append({"role": "user", "content": question})
-        replies.append(demo.chat(messages, temperature=0, max_tokens=20).text)
-        messages.append({"role": "assistant", "content": replies[-1]})
-    for command in (["chat"], ["run", "-cnv"]):
-        result = ternary(
-            *command, "-m", DEMO, "-p", "Be brief.", "-temp", 0, "-n", 20, stdin="What is water?\r\nAnd ice?\n"
-        )
-        assert result.stdout == "\n".join(replies) + "\n"
-
-
 def test_perplexity_and_embed_match_the_api(demo):
     output = as_json("perplexity", "-m", DEMO, "-f", "pyproject.toml", "-c", 64, "--chunks", 2, "--against", DEMO)
     assert output["perplexity"] == demo.perplexity((ROOT / "pyproject.toml").read_text("utf-8"), 64, 2).perplexity

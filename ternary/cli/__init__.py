@@ -9,8 +9,23 @@ import click
 from ternary.cli import bench, chat, evaluate, files, run, serve, terminal
 from ternary.errors import TernaryError, out_of_memory
 
+# As in `llama cli` and `llama-completion`.
+_OTHER_NAMES = {"cli": "chat", "completion": "run", "server": "serve", "embedding": "embed"}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, _OTHER_NAMES.get(cmd_name, cmd_name))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0].startswith("-") and args[0] not in (*ctx.help_option_names, "--version"):
+            raise click.UsageError(
+                f"a command comes before {args[0]}: `ternary chat`, `run`, `serve` or another of --help"
+            )
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="ternary-llm")
 def ternary() -> None:
     """Run ternary and low-bit language models on the CPU."""

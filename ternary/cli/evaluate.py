@@ -1,10 +1,11 @@
 """`ternary perplexity` and `ternary embed`"""
 
+import sys
 from typing import Any
 
 import click
 
-from ternary.cli import options, terminal
+from ternary.cli import inputs, options, terminal
 from ternary.errors import TernaryError
 
 
@@ -22,7 +23,7 @@ def perplexity(
     """Measure perplexity on a text, as llama-perplexity does."""
     import dataclasses
 
-    text = options.read_text(file)
+    text = inputs.read_text(file)
     llm = options.load_model(dict(values))
     other = options.load_model(values | {"model": against, "n_threads": llm.n_threads}) if against else None
 
@@ -56,32 +57,40 @@ def perplexity(
     metavar="FILE",
     help="A UTF-8 file with a text on each line; - is standard input.",
 )
-@click.option("--pooling", type=click.Choice(["mean", "last"]), default="mean", help="[mean]")
+@click.option("--pooling", type=click.Choice(["mean", "last"]), help="[the file's, or else mean]")
+@click.option(
+    "--prefix", default="", metavar="TEXT", help="Goes before each text, such as a model's prefix for queries."
+)
+@click.option("-e", "--escape", is_flag=True, help=r"Read \n, \t and the like in the texts and the prefix as escapes.")
 @click.option("--normalize/--no-normalize", default=True, help="Scale each vector to length 1. [on]")
+@click.option("--embd-normalize", type=click.Choice(["2", "-1"]), hidden=True)
+@click.option("--embd-output-format", type=click.Choice(["", "raw", "array"]), hidden=True)
+@click.option("--embd-separator", hidden=True)
 @options.as_json
-def embed(
-    texts: tuple[str, ...],
-    prompts: tuple[str, ...],
-    files: tuple[str, ...],
-    pooling: Any,
-    normalize: bool,
-    as_json: bool,
-    **values: Any,
-) -> None:
-    """Print a vector for each text: one to a line, or a JSON list of them."""
-    everything = [*prompts, *texts, *(line for file in files for line in _lines(file))]
+def embed(texts: tuple[str, ...], prompts: tuple[str, ...], files: tuple[str, ...], **values: Any) -> None:
+    """Print a vector for each text: one to a line, or a JSON list of them. With no text, each piped line is one."""
+    typed = options.unescaped if values["escape"] else str
+    separator = typed(values["embd_separator"] or "")
+    everything = [typed(text) for text in (*prompts, *texts)]
+    if separator:
+        everything = [part for text in everything for part in text.split(separator)]
+    if not (everything or files or sys.stdin.isatty()):
+        files = ("-",)
+    everything += [text for file in files for text in _texts(file, separator or "\n")]
     if not everything:
         raise click.UsageError("there is no text to embed: give -p or -f")
-    vectors = options.load_model(values).embed(everything, pooling, normalize)
-    if as_json:
+    normalize = values["normalize"] and values["embd_normalize"] != "-1"
+    vectors = options.load_model(values).embed(everything, values["pooling"], normalize, prefix=typed(values["prefix"]))
+    if values["as_json"] or values["embd_output_format"] == "array":
         return terminal.write_json(vectors.tolist())
     for vector in vectors:
         terminal.write(" ".join(f"{value:.8g}" for value in vector) + "\n")
 
 
-def _lines(file: str) -> list[str]:
-    content = options.read_text(file).rstrip("\n")
-    lines = content.split("\n") if content else []
-    if "" in lines:
-        raise TernaryError(f"line {lines.index('') + 1} of {file} is empty, so it has no vector")
-    return lines
+def _texts(file: str, separator: str) -> list[str]:
+    content = inputs.read_text(file).rstrip("\n")
+    texts = content.split(separator) if content else []
+    if "" in texts:
+        unit, name = "line" if separator == "\n" else "text", "standard input" if file == "-" else file
+        raise TernaryError(f"{unit} {texts.index('') + 1} of {name} is empty, so it has no vector")
+    return texts

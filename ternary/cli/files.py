@@ -1,10 +1,11 @@
 """`ternary inspect`, `ternary tokenize` and `ternary convert`"""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ternary.cli import options, sources, terminal
+from ternary.cli import inputs, options, sources, terminal
 from ternary.errors import translated_errors
 
 if TYPE_CHECKING:
@@ -61,15 +62,18 @@ def inspect(model: str, as_json: bool, **layout: Any) -> None:
 @options.model_path
 @options.prompt
 @click.option("--bos/--no-bos", default=True, help="Start with BOS, if the model uses one. [on]")
-@click.option("--special/--no-special", default=True, help="Whether the text may spell control tokens. [it may]")
-@options.as_json
+@options.special
+@click.option("--stdin", is_flag=True, hidden=True, expose_value=False)
+@click.option("--json", "--ids", "as_json", is_flag=True, help="Print the ids as a JSON list.")
 def tokenize(model: str, bos: bool, special: bool, as_json: bool, **values: Any) -> None:
     """Show the tokens that `run` would make of a prompt."""
     from ternary.tokenizer import Tokenizer
 
     text = options.take_prompt(values)
     if text is None:
-        raise click.UsageError("there is no text to tokenize: give -p or -f")
+        if sys.stdin.isatty():
+            raise click.UsageError("there is no text to tokenize: give -p or -f, or pipe it in")
+        text = inputs.read_document("-")
     tokenizer = Tokenizer(_open(model).metadata)
     ids = tokenizer.encode(text, add_bos=bos, special=special)
     if as_json:

@@ -3,12 +3,11 @@
 import json
 import os
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ternary.cli import sources, terminal
+from ternary.cli import inputs, sources, terminal
 from ternary.cli.command import Command as Command
 from ternary.cli.command import Decorator as Decorator
 from ternary.cli.command import together
@@ -18,20 +17,17 @@ if TYPE_CHECKING:
     from ternary import LLM
 
 Values = dict[str, Any]
-MAX_TEXT_CHARACTERS = 1 << 28
+REASONING = ("enable_thinking", "reasoning_budget", "reasoning_effort", "chat_template_kwargs")
+NAMED_TEMPLATES = ("chatml", "llama3")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
 
-def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Values | None:
+def _template_variables(_context: click.Context, _option: click.Parameter, text: str | None) -> Values | None:
     if text is None:
         return None
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"it is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise click.BadParameter('it must be a JSON object, such as {"enable_thinking": false}')
-    return value
+    if not isinstance(variables := parse_json("--chat-template-kwargs", text), dict):
+        raise click.UsageError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}')
+    return variables
 
 
 model_path = sources.model_options()
@@ -60,7 +56,7 @@ chat_template = click.option(
     "--chat-template",
     "--chat-template-file",
     metavar="TEMPLATE",
-    help="A Jinja chat template, or a file that holds one.",
+    help="chatml, llama3, a Jinja chat template, or a file that holds one.",
 )
 on_loop = click.option(
     "--on-loop", type=click.Choice(["stop", "escape", "warn", "off"]), help="What to do about a repetition loop. [stop]"
@@ -70,6 +66,12 @@ prompt = together(
     click.option("-p", "--prompt", help="The text."),
     click.option("-f", "--file", metavar="FILE", help="A UTF-8 file that holds the text; - is standard input."),
     click.option("-e", "--escape/--no-escape", help=r"Read \n, \t and the like in -p and -r as escapes."),
+)
+special = click.option(
+    "--special/--no-special",
+    "--parse-special/--no-parse-special",
+    default=True,
+    help="Whether the prompt may spell control tokens. [it may]",
 )
 sampling = together(
     click.option("-n", "--n-predict", "--predict", "max_tokens", type=int, help="Most tokens to write. [no limit]"),
@@ -98,8 +100,16 @@ generation = together(
     sampling,
     on_loop,
     click.option(
-        "-j", "--json-schema", metavar="SCHEMA", help="Write JSON that fits this schema, or the one in this file."
+        "-j",
+        "-jf",
+        "--json-schema",
+        "--json-schema-file",
+        metavar="SCHEMA",
+        help="Write JSON that fits this schema, or the one in this file.",
     ),
+    click.option("--grammar", metavar="GBNF", help="Write text that fits this grammar."),
+    click.option("--grammar-file", metavar="FILE", help="The same, from a file."),
+    click.option("--regex", metavar="PATTERN", help="Write text that matches this regular expression."),
     draft,
 )
 reasoning = together(
@@ -125,7 +135,10 @@ reasoning = together(
         help="For templates that take one, such as low or high.",
     ),
     click.option(
-        "--chat-template-kwargs", callback=_json_object, metavar="JSON", help="More variables for the chat template."
+        "--chat-template-kwargs",
+        callback=_template_variables,
+        metavar="JSON",
+        help="More variables for the chat template.",
     ),
 )
 
@@ -145,8 +158,8 @@ def load_model(values: Values) -> "LLM":
         "chat_template",
     )
     settings = {name: values.pop(name) for name in names if name in values}
-    if template := settings.get("chat_template"):
-        settings["chat_template"] = _text_or_file(template)
+    if (template := settings.get("chat_template")) and template not in NAMED_TEMPLATES:
+        settings["chat_template"] = text_or_file(template, f"a Jinja template, nor one of {', '.join(NAMED_TEMPLATES)}")
     llm = LLM(sources.resolve(values.pop("model")), **settings)
     if llm.n_threads < (settings["n_threads"] or 0):
         terminal.note(f"-t {settings['n_threads']} lowered to {llm.n_threads}, the CPUs that this process may use")
@@ -154,19 +167,17 @@ def load_model(values: Values) -> "LLM":
 
 
 def take_prompt(values: Values) -> str | None:
+    """-p and then -f, with an empty line between them; None if there is neither."""
     text, file = values.pop("prompt"), values.pop("file")
-    if text is not None and file is not None:
-        raise click.UsageError("give -p or -f, not both")
     if values.pop("escape"):
-        text = text and _unescaped(text)
-        values.update({"stop": [_unescaped(stop) for stop in values["stop"]]} if "stop" in values else {})
-    return text if file is None else read_text(file).removesuffix("\n")
+        text = text and unescaped(text)
+        values.update({"stop": [unescaped(stop) for stop in values["stop"]]} if "stop" in values else {})
+    return text if file is None else inputs.joined(text, inputs.read_document(file))
 
 
 def take_reasoning(values: Values) -> Values:
     """The keywords for `chat` that the flags of `reasoning` gave, taken out of `values`."""
-    names = ("enable_thinking", "reasoning_budget", "reasoning_effort", "chat_template_kwargs")
-    return {name: value for name in names if (value := values.pop(name, None)) is not None}
+    return {name: value for name in REASONING if (value := values.pop(name, None)) is not None}
 
 
 def take_generation(values: Values) -> Values:
@@ -187,35 +198,31 @@ def take_generation(values: Values) -> Values:
     if "logit_bias" in given:
         given["logit_bias"] = _logit_bias(given["logit_bias"])
     if "json_schema" in given:
-        given["json_schema"] = _text_or_file(given["json_schema"])
+        given["json_schema"] = text_or_file(given["json_schema"], "a JSON schema")
+    if (file := values.pop("grammar_file", None)) is not None:
+        if "grammar" in given:
+            raise click.UsageError("give --grammar or --grammar-file, not both")
+        given["grammar"] = inputs.read_text(file)
     return given | {"on_loop": GenerationOptions(**given).on_loop}
 
 
-def read_text(name: str) -> str:
-    try:
-        with open(0 if name == "-" else Path(name), encoding="utf-8-sig", closefd=name != "-") as file:
-            text = file.read(MAX_TEXT_CHARACTERS + 1)
-    except OSError as error:
-        raise TernaryError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise TernaryError(f"{name} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
-    if "\0" in text:
-        raise TernaryError(f"{name} is not UTF-8 text (it has NUL bytes, as UTF-16 does): save it as UTF-8")
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise TernaryError(f"{name} has more than the limit of {MAX_TEXT_CHARACTERS} characters")
-    return text
-
-
-def _text_or_file(value: str) -> str:
-    """Templates and schemas always have a brace."""
-    if os.path.exists(value):
-        return read_text(value)
+def text_or_file(value: str, kind: str) -> str:
+    """Templates, schemas and tools always have a brace."""
+    if value == "-" or os.path.exists(value):
+        return inputs.read_text(value)
     if "{" not in value:
-        raise TernaryError(f"{value!r} is neither a file nor the text of a schema or template")
+        raise TernaryError(f"{value!r} is neither a file nor {kind}")
     return value
 
 
-def _unescaped(text: str) -> str:
+def parse_json(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(f"{flag} is not JSON: {error}") from None
+
+
+def unescaped(text: str) -> str:
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
 
 

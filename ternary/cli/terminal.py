@@ -1,6 +1,7 @@
 """What commands print: results on stdout, and everything else on stderr."""
 
 import contextlib
+import dataclasses
 import errno
 import json
 import logging
@@ -12,6 +13,8 @@ import sys
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+import click
 
 if TYPE_CHECKING:
     from ternary import LLM, Result
@@ -95,6 +98,14 @@ def write(text: str) -> None:
         raise
 
 
+def write_dimmed(text: str) -> None:
+    """Reasoning, which is for a person to watch: it goes to a terminal or nowhere."""
+    screen = next((stream for stream in (sys.stdout, sys.stderr) if stream.isatty()), None)
+    if screen and text:
+        _progress.clear()
+        click.echo(click.style(_visible(text.replace("\r", "")), dim=True), nl=False, err=screen is not sys.stdout)
+
+
 def _visible(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
@@ -123,6 +134,11 @@ def _has_room(seconds: float) -> bool:
 
 def write_json(value: object) -> None:
     write(json.dumps(value) + "\n")
+
+
+def write_result(result: "Result", *without: str) -> None:
+    left_out = ("cached_tokens", "dropped_messages", *without)
+    write_json({name: value for name, value in dataclasses.asdict(result).items() if name not in left_out})
 
 
 def describe_engine(llm: "LLM") -> str:
