@@ -16,12 +16,13 @@ _EARLY_END = re.compile("[\x00\x04]")  # Ctrl-D, as a terminal keeps it when it 
 class Keyboard:
     def __init__(self) -> None:
         self._ended = self._edits = False
-        with contextlib.suppress(ImportError):  # Windows has none, but its console edits lines itself
-            import readline
+        if sys.platform != "win32":  # whose console edits lines itself
+            with contextlib.suppress(ImportError):
+                import readline
 
-            self._edits = sys.stdout.isatty()
-            if self._edits and "libedit" not in (readline.__doc__ or ""):
-                readline.parse_and_bind("set enable-bracketed-paste on")  # a paste then waits for Enter
+                self._edits = sys.stdout.isatty()
+                if self._edits and "libedit" not in (readline.__doc__ or ""):
+                    readline.parse_and_bind("set enable-bracketed-paste on")  # a paste then waits for Enter
 
     def message(self) -> str:
         """Raises EOFError at the end. A typed line that ends in a backslash goes on, as in llama.cpp."""
