@@ -39,7 +39,9 @@ flags = together(
 @click.option("-cnv", "--conversation", is_flag=True, hidden=True, expose_value=False)
 @options.as_json
 def chat(**values: Any) -> None:
-    """Talk with a model, or ask it one question: chat -st -p "Summarise this" < memo.txt
+    """Talk with a model, or ask it one question.
+
+    For example: ternary chat -m MODEL -st -p "Summarise this" < memo.txt
 
     With -st or -sys, -p and -f are the first message. Otherwise either is the system prompt.
     """
@@ -50,7 +52,8 @@ def converse(values: options.Values) -> None:
     single = values["single_turn"] or values["as_json"] or values["tools"] is not None
     both = values["prompt"] is not None and values["file"] is not None
     system, message = _take_system_prompt(values), options.take_prompt(values)
-    prompt_is_system = system is None and message is not None and not (single or both)
+    as_llama_cli = click.get_current_context().info_name == "cli"  # whose -p is always a message
+    prompt_is_system = system is None and message is not None and not (single or both or as_llama_cli)
     if prompt_is_system:
         system, message = message, None
     settings = options.take_generation(values) | options.take_reasoning(values) | _take_tools(values)

@@ -172,7 +172,11 @@ def take_prompt(values: Values) -> str | None:
     if values.pop("escape"):
         text = text and unescaped(text)
         values.update({"stop": [unescaped(stop) for stop in values["stop"]]} if "stop" in values else {})
-    return text if file is None else inputs.joined(text, inputs.read_document(file))
+    if file is None:
+        return text
+    if not (document := inputs.read_document(file)) and text:
+        terminal.note(f"-f {file} is empty, so the prompt is only -p")
+    return inputs.joined(text, document)
 
 
 def take_reasoning(values: Values) -> Values:
