@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 import numpy as np
 
-from ternary.chat_template.fitting import Messages
+from ternary.chat_template.messages import Messages
 from ternary.engine.forks import forks_wait
 from ternary.engine.generation import Generation
 from ternary.engine.loaded import LoadedModel

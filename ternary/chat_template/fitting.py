@@ -2,20 +2,19 @@
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
 
-from ternary.chat_template.template import ChatTemplate
-from ternary.errors import ContextError, TernaryError
+from ternary.chat_template.messages import Message, Messages, check_messages
+from ternary.chat_template.prompts import Prompter
+from ternary.errors import ContextError
 from ternary.tokenizer import Tokenizer
 
-Messages = Sequence[Mapping[str, str]]
 MAX_MESSAGES = 100_000
 MAX_CHARACTERS = 1 << 23
 _REPLY_TOKENS = 512
 
 
-def whole_conversation(template: ChatTemplate, messages: Messages, context: int) -> list[int]:
-    if ids := _encode_within(template, messages, context - 1):
+def whole_conversation(prompter: Prompter, messages: Messages, context: int) -> list[int]:
+    if ids := _encode_within(prompter, messages, context - 1):
         return ids
     raise ContextError(
         f"the conversation leaves no room for a reply in the context of {context} tokens: "
@@ -24,7 +23,7 @@ def whole_conversation(template: ChatTemplate, messages: Messages, context: int)
 
 
 def fit_conversation(
-    template: ChatTemplate, tokenizer: Tokenizer, messages: Messages, context: int, max_tokens: int | None
+    prompter: Prompter, tokenizer: Tokenizer, messages: Messages, context: int, max_tokens: int | None
 ) -> tuple[list[int], int]:
     """The prompt, and how many of the oldest messages were left out to keep room for a reply.
 
@@ -32,14 +31,14 @@ def fit_conversation(
     """
     reply = max_tokens if max_tokens is not None and max_tokens >= 0 else _REPLY_TOKENS
     room = context - max(1, min(reply, context // 4))
-    if ids := _encode_within(template, messages, room):
+    if ids := _encode_within(prompter, messages, room):
         return ids, 0
-    _check_size(messages)
+    messages = _checked(messages)
     opening = next((i for i, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    starts = _starts(template, tokenizer, messages, opening, context)
+    starts = _starts(prompter, tokenizer, messages, opening, context)
 
     def starting_at(start: int, most: int) -> list[int] | None:
-        return _encode_within(template, [*messages[:opening], *messages[start:]], most)
+        return _encode_within(prompter, [*messages[:opening], *messages[start:]], most)
 
     start = starts[bisect.bisect_left(starts[:-1], True, key=lambda start: bool(starting_at(start, room)))]
     if ids := starting_at(start, context - 1):
@@ -49,41 +48,47 @@ def fit_conversation(
     )
 
 
-def _encode_within(template: ChatTemplate, messages: Messages, most: int) -> list[int] | None:
+def _encode_within(prompter: Prompter, messages: Messages, most: int) -> list[int] | None:
     try:
-        return template.encode(messages, limit=most)
+        return prompter.encode(messages, most)
     except ContextError:
         return None
 
 
-def _check_size(messages: Messages) -> None:
+def _checked(messages: Messages) -> list[Message]:
     """The template stops reading where the context is full, but dropping looks at every message."""
     if len(messages) > MAX_MESSAGES:
         raise ContextError(f"the conversation has {len(messages)} messages, more than the limit of {MAX_MESSAGES}")
-    for index, message in enumerate(messages):
-        if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise TernaryError(f"messages[{index}] needs strings as its 'role' and its 'content'")
-    if (size := sum(len(message["content"]) for message in messages)) > MAX_CHARACTERS:
+    checked = check_messages(messages, None)
+    if (size := sum(len(_text(message)) for message in checked)) > MAX_CHARACTERS:
         raise ContextError(f"the conversation has {size} characters, more than the limit of {MAX_CHARACTERS}")
+    return checked
 
 
-def _starts(template: ChatTemplate, tokenizer: Tokenizer, messages: Messages, opening: int, context: int) -> list[int]:
+def _text(message: Message) -> str:
+    """About what a template writes of an earlier message."""
+    return message["content"] + "".join(str(call["function"]) for call in message.get("tool_calls", ()))
+
+
+def _starts(prompter: Prompter, tokenizer: Tokenizer, messages: list[Message], opening: int, context: int) -> list[int]:
     """Where what is kept may start: marks about half the room apart, then each turn after the last of them.
 
     A mark depends only on the messages before it. So a conversation that grows keeps its start for many turns, and
     with it the cached prefix, though nothing is remembered between calls.
     """
     exchange = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-    markup = max(1, (len(template.encode(exchange)) - len(template.encode(exchange[:1]))) // 2 - 1)
+    question = len(prompter.encode(exchange[:1]))
+    markup = max(1, (len(prompter.encode(exchange)) - question) // 2 - 1)
+    tools = question - len(prompter.template.encode(exchange[:1]))
 
-    def size(message: Mapping[str, str]) -> int:
+    def size(message: Message) -> int:
         try:
-            return markup + len(tokenizer.encode(message["content"], add_bos=False, limit=context))
+            return markup + len(tokenizer.encode(_text(message), add_bos=False, limit=context))
         except ContextError:
             return context
 
     before = [0, *itertools.accumulate(map(size, messages))]
-    spacing = (context * 3 // 4 - before[opening]) // 2
+    spacing = (context * 3 // 4 - tools - before[opening]) // 2
     turns = [index for index in range(opening + 1, len(messages)) if messages[index]["role"] == "user"]
     marks = [opening]
     for turn in turns:

@@ -1,58 +1,37 @@
 """Chat messages to token ids, through the model's Jinja template. Only the template can write control tokens."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
+from ternary.chat_template.messages import Message, Messages, check_messages, map_strings
+from ternary.chat_template.sources import NAMED_TEMPLATES, template_source
+from ternary.chat_template.tags import REASONING_TAGS
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
 from ternary.tokenizer.added_tokens import Part
 from ternary.tokenizer.limits import check_count
 
-_KEY = "tokenizer.chat_template"
-_TRAINED_2B4T_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}<|eot_id|>{% endfor %}"
-    "{% if add_generation_prompt %}Assistant: {% endif %}"
-)
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 # Rare ideographs: printable, and with no case, so string operations pass them on unchanged.
 _STAND_INS = range(0x20000, 0x110000)
-_MAX_NESTING = 64
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 _TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 
-def template_repairs(metadata: Mapping[str, Any]) -> list[str]:
-    """A line for each fault of the file's chat template that is put right."""
-    if not _has_wrong_2b4t_template(metadata):
-        return []
-    return ["the chat template (Human: ... BITNETAssistant:) is not the trained one: using Role: text<|eot_id|>"]
-
-
-def _has_wrong_2b4t_template(metadata: Mapping[str, Any]) -> bool:
-    source = metadata.get(_KEY)
-    return isinstance(source, str) and "BITNETAssistant:" in source
-
-
 class ChatTemplate:
-    """The file's chat template, or the Jinja text `source` in its place. Threads may share one."""
+    """The file's chat template, or `source` (Jinja text or a name) in its place. Threads may share one."""
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None) -> None:
-        if source is None:
-            source = _TRAINED_2B4T_TEMPLATE if _has_wrong_2b4t_template(metadata) else metadata.get(_KEY, "")
-        if not isinstance(source, str):
-            raise TernaryError(f"the chat template must be a string, not {type(source).__name__}")
-        source = source.removeprefix("\ufeff")
-        if not source.strip():
-            raise TernaryError(
-                "the model has no chat template: supply one as Jinja text (--chat-template), or use a plain prompt"
-            )
+        self.source = source = template_source(metadata, source)
         from ternary.chat_template.sandbox import SandboxedTemplate
 
         self._template = SandboxedTemplate(source)
         if "{" not in source:
-            raise TernaryError(f"the chat template must be Jinja text, not a name such as {source[:40]!r}")
+            names = ", ".join(NAMED_TEMPLATES)
+            raise TernaryError(f"the chat template must be {names} or Jinja text, not a name such as {source[:40]!r}")
         self._tokenizer = tokenizer
         self._variables: dict[str, Any] = {"tools": None, "documents": None}
         for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
@@ -63,58 +42,89 @@ class ChatTemplate:
         spellings = {token: self._spell(token) for token in tokenizer.user_ids}
         self._markup = {token: text for token, text in spellings.items() if _TAG.fullmatch(text) and text in source}
         self._structure = tokenizer.control_ids.union(self._markup)
-        controls = [spelling for token in tokenizer.control_ids if (spelling := self._spell(token))]
+        self._tokens = {spelling: token for token in self._structure if (spelling := self._spell(token))}
+        controls = [spelling for spelling, token in self._tokens.items() if token in tokenizer.control_ids]
         markup = sorted(self._markup.values())
         self._edges = sorted({edge for spelling in controls + markup for edge in (spelling[0], spelling[-1])})
         self._reserved = set(source).union(*controls)
         # Templates look for tags in the messages, so those that are no part of such a token stay visible.
         all_controls, all_markup = "\n".join(controls), "\n".join(markup)
         tags = sorted({tag for tag in [*re.findall(r"</?\w+>", source), *markup] if tag not in all_controls})
-        self._visible_in_replies = _any_of(tags)
-        self._visible = _any_of([tag for tag in tags if tag not in all_markup])
+        self._visible = any_of([tag for tag in tags if tag not in all_markup])
+        self._visible_in_replies = any_of(tags)
+        self._visible_in_answers = any_of([tag for tag in tags if tag not in all_markup or tag in REASONING_TAGS])
         # A template may build "<|" + role + "|>": no role may name a token that starts or ends a text that way.
         boundaries = tokenizer.stop_ids | ({tokenizer.bos_id} if tokenizer.bos_id is not None else set())
         self._boundary_names = {_name_in(self._spell(token)) for token in boundaries} - {"", *_USUAL_ROLES}
 
+    def token_of(self, tag: str) -> int | None:
+        """The token for a tag, if there is one that messages cannot spell."""
+        return self._tokens.get(tag)
+
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, limit: int | None = None
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        continues: bool = False,
+        limit: int | None = None,
     ) -> list[int]:
         """The ids of a conversation, followed by the opening of the assistant's turn unless told otherwise.
 
+        With `continues`, they end inside the last message: after its content, or without any after its reasoning.
         Raises ContextError as soon as they are certain to be more than `limit`; a message counts as at least one.
         """
-        checked = _check_messages(messages, limit)
-        variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        ids = self._tokenizer.encode_parts(self._parts(checked, variables, limit), limit, in_chat=True)
+        given = _given(messages, tools, variables, limit)
+        own = {**self._variables, "add_generation_prompt": add_generation_prompt and not continues}
+        ids = self._tokenizer.encode_parts(self._parts(given, own, continues, limit), limit, in_chat=True)
         if not ids:
             raise TernaryError("the chat template gives no text for these messages")
         ids = self._tokenizer.with_bos(ids)
         check_count(len(ids), limit)
         return ids
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The conversation as text. Unlike in `encode`'s ids, a control token that a message spells looks like any."""
-        variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        return self._template.render({**variables, "messages": _check_messages(messages, None)}, lambda start: None)
+        own = {**self._variables, "add_generation_prompt": add_generation_prompt}
+        return self._template.render(own | _given(messages, tools, variables, None), lambda start: None)
 
-    def _parts(self, messages: list[dict[str, Any]], variables: dict[str, Any], limit: int | None) -> Iterable[Part]:
+    def _parts(self, given: dict[str, Any], own: dict[str, Any], continues: bool, limit: int | None) -> Iterable[Part]:
         """Renders with stand-ins for the characters that start and end control tokens and markup.
 
         The tokens that are left are the template's own, however it trimmed, sliced or joined the messages. If the
         real messages give the same ones, their rendering is used, so that a template may edit those characters.
         """
+        end, stand_ins = self._choose_stand_ins(given)
+        last = given["messages"][-1]
+        field = "content" if last["content"] else "reasoning_content"
+        if continues:
+            last[field] = last.get(field, "") + end
 
-        def render(shown: list[dict[str, Any]], limit: int | None = None) -> str:
-            return self._template.render({**variables, "messages": shown}, partial(self._check_start, limit))
+        def render(shown: dict[str, Any], limit: int | None = None) -> str:
+            text = self._template.render(own | shown, partial(self._check_start, limit))
+            if continues and end not in text:
+                raise TernaryError(f"the last message cannot be continued: the chat template leaves out its {field}")
+            return text[: text.rindex(end)] if continues else text
 
         split = partial(self._tokenizer.split, special=True)
-        stand_ins = self._choose_stand_ins(messages)
-        masked = [self._mask(message, stand_ins) for message in messages]
+        mask = partial(self._mask, stand_ins, self._visible)
+        masked = {name: map_strings(value, mask) for name, value in given.items() if name != "messages"}
+        masked["messages"] = [self._mask_message(each, stand_ins, "tools" in given) for each in given["messages"]]
         masked_text = render(masked, limit)
-        if masked == messages:
+        if masked == given:
             return split(masked_text)
-        if not any(map(self._spells_markup, messages)):  # which a template would act on, or raise an error for
-            text = render(messages)
+        # A template would act on markup in a message, or raise an error for it.
+        if not any(map(self._hides_markup, given["messages"], masked["messages"])):
+            text = render(given)
             pairs = zip_longest(self._structure_of(text), self._structure_of(masked_text))
             if all(first == second for first, second in pairs):
                 return split(text)
@@ -127,8 +137,8 @@ class ChatTemplate:
             certain = (count for count, part in enumerate(parts) if part in self._tokenizer.control_ids)
             check_count(max(certain, default=0), limit)
 
-    def _spells_markup(self, message: dict[str, Any]) -> bool:
-        return message["role"] != "assistant" and any(text in message["content"] for text in self._markup.values())
+    def _hides_markup(self, message: Message, masked: Message) -> bool:
+        return any(text in message["content"] and text not in masked["content"] for text in self._markup.values())
 
     def _spell(self, token: int) -> str:
         return self._tokenizer.spelling(token).decode(errors="replace")
@@ -136,30 +146,36 @@ class ChatTemplate:
     def _structure_of(self, text: str) -> Iterator[Part]:
         return (part for part in self._tokenizer.split(text, special=True) if part in self._structure)
 
-    def _choose_stand_ins(self, messages: list[dict[str, Any]]) -> dict[str, str]:
-        """An unused character for each edge of a control token, and one for the empty string."""
+    def _choose_stand_ins(self, given: dict[str, Any]) -> tuple[str, dict[str, str]]:
+        """Unused characters: one to mark a place, then one for the empty string and each edge of a control token."""
         used = set(self._reserved)
-        _map_strings(messages, used.update)
+        for value in (*given["messages"], *(value for name, value in given.items() if name != "messages")):
+            map_strings(value, used.update)
         free = (character for character in map(chr, _STAND_INS) if character not in used)
-        stand_ins = dict(zip(["", *self._edges], free, strict=False))
+        mark, stand_ins = next(free, ""), dict(zip(["", *self._edges], free, strict=False))
         if len(stand_ins) <= len(self._edges):
             raise TernaryError("the messages hold too many different characters")
-        return stand_ins
+        return mark, stand_ins
 
-    def _mask(self, message: dict[str, Any], stand_ins: dict[str, str]) -> dict[str, Any]:
+    def _mask(self, stand_ins: dict[str, str], visible: re.Pattern[str], text: str) -> str:
+        if not self._edges:
+            return text
+        pieces = visible.split(self._tokenizer.normalizer.normalize(text))
+        for edge in self._edges:
+            pieces[::2] = [piece.replace(edge, stand_ins[edge]) for piece in pieces[::2]]
+        return "".join(pieces)
+
+    def _mask_message(self, message: Message, stand_ins: dict[str, str], has_tools: bool) -> Message:
         if not self._edges:
             return message
-
-        visible = self._visible_in_replies if message["role"] == "assistant" else self._visible
-
-        def mask(text: str) -> str:
-            pieces = visible.split(self._tokenizer.normalizer.normalize(text))
-            for edge in self._edges:
-                pieces[::2] = [piece.replace(edge, stand_ins[edge]) for piece in pieces[::2]]
-            return "".join(pieces)
-
-        masked = _map_strings({key: message[key] for key in message if key not in ("role", "content")}, mask)
-        masked = {"role": mask(message["role"]), "content": mask(message["content"]), **masked}
+        # Markup in a reply is the model's own, unless reasoning or calls have been taken out of it: then it is quoted.
+        visible = self._visible
+        if message["role"] == "assistant" and not message.get("reasoning_content"):
+            visible = self._visible_in_answers if has_tools or "tool_calls" in message else self._visible_in_replies
+        mask = partial(self._mask, stand_ins, self._visible)
+        masked = map_strings({key: message[key] for key in message if key not in ("role", "content")}, mask)
+        content = self._mask(stand_ins, visible, message["content"])
+        masked = {"role": mask(message["role"]), "content": content, **masked}
         if message["role"] in _USUAL_ROLES:
             masked["role"] = message["role"]
         elif _name_in(message["role"]) in self._boundary_names:
@@ -176,7 +192,7 @@ class ChatTemplate:
             yield from self._tokenizer.split(part, special=False, as_text=self._markup)
 
 
-def _any_of(texts: list[str]) -> re.Pattern[str]:
+def any_of(texts: list[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, texts)) or '(?!)'})")
 
 
@@ -184,30 +200,16 @@ def _name_in(spelling: str) -> str:
     return spelling.strip().strip("<|>").lower()
 
 
-def _check_messages(messages: Any, limit: int | None) -> list[dict[str, Any]]:
-    """The messages as plain dicts, lists and strings, so that a template reaches none of the caller's objects."""
-    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-        raise TernaryError("messages must be a non-empty list of mappings with a 'role' and a 'content'")
-    check_count(len(messages), limit)
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping):
-            raise TernaryError(f"messages[{index}] must be a mapping, not {type(message).__name__}")
-        for key in ("role", "content"):
-            if not isinstance(message.get(key), str):
-                raise TernaryError(f"messages[{index}] needs a string as its {key!r}")
-    return [_map_strings(message, str.__str__) for message in messages]
-
-
-def _map_strings(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
-    """A copy of JSON-like data with each string changed. Messages may carry more than a role and a content."""
-    if depth > _MAX_NESTING:
-        raise TernaryError(f"a message is nested more than {_MAX_NESTING} levels deep")
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {change(str(key)): _map_strings(item, change, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change, depth + 1) for item in value]
-    if value is None or isinstance(value, int | float):
-        return value
-    raise TernaryError(f"a message may hold only strings, numbers, lists and mappings, not {type(value).__name__}")
+def _given(
+    messages: Messages,
+    tools: Sequence[Mapping[str, Any]] | None,
+    variables: Mapping[str, Any] | None,
+    limit: int | None,
+) -> dict[str, Any]:
+    """The caller's part of the template's variables, as a copy."""
+    given = map_strings(variables or {}, str.__str__, "chat_template_kwargs")
+    if taken := next((name for name in _OWN_VARIABLES if name in given), None):
+        raise TernaryError(f"chat_template_kwargs cannot set {taken!r}")
+    if tools:
+        given["tools"] = map_strings(tools, str.__str__, "a tool")
+    return given | {"messages": check_messages(messages, limit)}

@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,18 +12,15 @@ from ternary.engine.delivery import Delivery
 from ternary.engine.drafts import Drafter
 from ternary.engine.forks import forks_wait
 from ternary.engine.options import GenerationOptions
-from ternary.engine.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob
+from ternary.engine.reply.form import Form
+from ternary.engine.reply.reader import Reader
+from ternary.engine.results import Event, FinishReason, Paused, Progress, Result, Timings, TokenLogprob, ToolCall
+from ternary.engine.watching import Watching
 from ternary.errors import ContextError, TernaryError, out_of_memory
-from ternary.loops.escape import Escape
-from ternary.loops.stop import Stop
-from ternary.loops.watch import Warn, Watch
 from ternary.model.head import Head
-from ternary.sampling import Candidates, LogitBias, Piece, Sampler, Stage
+from ternary.sampling import Candidates, LogitBias, Sampler, Stage
 from ternary.sampling.probabilities import log_softmax
 from ternary.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ternary.engine.schemas import JsonConstraint
 
 
 class Generation:
@@ -35,7 +31,7 @@ class Generation:
         prompt: list[int],
         options: GenerationOptions,
         tokenizer: Tokenizer | None,
-        constraint: "JsonConstraint | None",
+        form: Form,
         vocabulary: int,
         context: int,
         load_seconds: float,
@@ -44,7 +40,7 @@ class Generation:
             raise TernaryError("the prompt has no tokens, not even a start-of-text token, to continue from")
         if len(prompt) > context:
             raise ContextError(f"the prompt has {len(prompt)} tokens, more than the context of {context} (-c, n_ctx)")
-        self.prompt, self.history = prompt, list(prompt)
+        self.prompt, self.history, self.form = prompt, list(prompt), form
         self.done = False
         self.cached_tokens = self.dropped_messages = 0
         self.listener: Callable[[Event], None] = lambda event: None
@@ -52,15 +48,15 @@ class Generation:
         self.cache_scope: Hashable = None  # a prefix is shared only within a scope
         self.reuses_prefix = True
         self.reader_is_behind: Callable[[], bool] = lambda: False
-        self._options, self._constraint, self._load_seconds = options, constraint, load_seconds
+        self._options, self._load_seconds = options, load_seconds
         limit = options.max_tokens if options.max_tokens not in (None, -1) else math.inf
         assert limit is not None
         self._end = int(min(len(prompt) + limit, context))
         self._end_reason: FinishReason = "length" if len(prompt) + limit <= context else "context"
         self.stop_ids = tokenizer.stop_ids if tokenizer else frozenset[int]()
-        self._delivery = Delivery(tokenizer, options.stops)
-        piece = self._delivery.piece if tokenizer else None
-        self._watch = self._new_watch(piece)
+        self._reader, self._delivery = Reader(form, tokenizer), Delivery()
+        piece = self._reader.piece if tokenizer else None
+        self._watch = Watching(options.on_loop, prompt, piece, self._reader.vouched if form.has_grammar else None)
         self._drafter = Drafter() if options.draft else None
         self._sampler = Sampler(options, vocabulary, piece, self._first_stages(tokenizer))
         self._started = self._first_pick = self._last_pick = 0.0
@@ -98,74 +94,78 @@ class Generation:
     def advance(self, head: Head, row: int) -> int | None:
         """Choose the next token from one of the head's rows. None if the history has been rewound instead."""
         logprobs = None if self._options.logprobs is None else log_softmax(head.logits(row))
-        allowed = self._constraint.allowed() if self._constraint else None
-        candidates = Candidates(*head.candidates(row, self._sampler.needs(self.history), allowed))
-        token = self._sampler.pick(candidates, self.history)
-        if not 0 <= token < head.vocabulary:
-            raise TernaryError(f"a sampling stage chose token {token}, which the model does not have")
+        token = self._choose(head, row)
         self._last_pick, self._picks = time.perf_counter(), self._picks + 1
         self._first_pick = self._first_pick or self._last_pick
-        if token in self.stop_ids and not self._options.ignore_eos:
+        if (token in self.stop_ids and not self._options.ignore_eos) or self._reader.ends_before(token):
             self._finish("eos")
             return token
         entry = None if logprobs is None else _token_logprob(token, logprobs, self._options.logprobs or 0)
         return token if self._append(token, entry) else None
 
+    def _choose(self, head: Head, row: int) -> int:
+        reader = self._reader
+        if reader.forced:
+            return reader.forced[0]
+        candidates = Candidates(*head.candidates(row, self._sampler.needs(self.history), reader.allowed()))
+        token = self._sampler.pick(candidates, self.history)
+        if not 0 <= token < head.vocabulary:
+            raise TernaryError(f"a sampling stage chose token {token}, which the model does not have")
+        if token in self.stop_ids and reader.is_reasoning and self.form.demands_answer:
+            reader.close_reasoning()
+            return reader.forced[0]
+        return token
+
     def _append(self, token: int, logprob: TokenLogprob | None) -> bool:
         """False if the token has been taken back, with others."""
+        reader, watch = self._reader, self._watch
         self.history.append(token)
-        if self._constraint:
-            self._constraint.push(token)
         if self._drafter:
             self._drafter.observe(self.history)
-        self._delivery.hold(token, logprob)
-        kept = self._watch.push(token)
-        if self._delivery.stopped:
-            self._finish("stop")
-        elif kept is not None and isinstance(self._watch, Escape):
+        section = reader.section
+        self._delivery.hold(token, logprob, reader.push(token))
+        if reader.section != section:  # whatever repeated, the model has left it
+            watch.restart(self.history, reader.is_calling)
+        kept = watch.push(token) if reader.section == section and not reader.forced else None
+        if reader.stopped or reader.ended:
+            self._finish("eos")
+            return True
+        if kept is not None and watch.escapes:
             self._rewind(kept)
             return False
-        elif kept is not None:
-            self._finish("loop", kept)
-        elif len(self.history) == self._end:
-            kept = self._watch.at_limit()
+        at_limit = len(self.history) == self._end
+        if kept is None and at_limit:
+            kept = watch.at_limit()
+        if kept is not None and reader.is_reasoning and len(self.prompt) + kept < self._end:
+            self._rewind(kept)
+            reader.close_reasoning()
+            watch.restart(self.history, False)
+            return False
+        if kept is not None or at_limit:
             self._finish(self._end_reason if kept is None else "loop", kept)
         else:
-            self._report(self._delivery.release(self._watch.settled))
+            self._report(self._delivery.release(watch.settled))
         return True
 
     def _rewind(self, kept: int) -> None:
         """The random numbers go on from where they are: one was drawn for each choice, however passes were cut."""
         del self.history[len(self.prompt) + kept :]
-        self._report(self._delivery.release(kept))
-        self._delivery.drop_held()
-        if self._constraint:
-            self._constraint.restart(self._delivery.tokens)
+        self._keep(kept)
         if self._drafter:
             self._drafter = Drafter()
 
-    def _new_watch(self, piece: Piece | None) -> Watch:
-        match self._options.on_loop:
-            case "stop":
-                bounds = self._constraint.bounds(self._delivery.piece) if self._constraint else None
-                return Stop(self.prompt, piece, bounds.vouched if bounds else None)
-            case "escape":
-                return Escape(self.prompt, piece)
-            case "warn":
-                return Warn(self.prompt)
-        return Watch()
+    def _keep(self, kept: int) -> None:
+        self._report(self._delivery.release(kept))
+        self._delivery.drop_held()
+        self._reader.restart(self._delivery.tokens)
 
     def _first_stages(self, tokenizer: Tokenizer | None) -> list[Stage]:
-        stages: list[Stage] = []
         banned = [
             *(tokenizer.suppressed_ids if tokenizer else ()),
             *(self.stop_ids if self._options.ignore_eos else ()),
+            *self.form.banned,
         ]
-        if banned:
-            stages.append(LogitBias(dict.fromkeys(banned, -math.inf)))
-        if isinstance(self._watch, Escape):
-            stages.append(self._watch.steering)
-        return stages
+        return [*([LogitBias(dict.fromkeys(banned, -math.inf))] if banned else []), *self._watch.stages]
 
     def _report(self, reports: list[Progress]) -> None:
         if self.reports_progress:
@@ -173,8 +173,15 @@ class Generation:
                 self.listener(progress)
 
     def _finish(self, reason: FinishReason, kept: int | None = None) -> None:
-        delivery = self._delivery
-        self._report(delivery.release(kept) + delivery.flush())
+        delivery, reader = self._delivery, self._reader
+        if kept is not None:
+            self._keep(kept)
+        self._report(delivery.release(None) + delivery.flush(reader.flush()))
+        calls = delivery.calls
+        if reader.stopped:
+            reason = "stop"
+        elif reason == "eos" and calls:
+            reason = "tool_calls"
         processed = len(self.prompt) - self.cached_tokens
         timings = Timings(
             self._load_seconds,
@@ -191,18 +198,25 @@ class Generation:
             logprobs=None if self._options.logprobs is None else delivery.logprobs,
             cached_tokens=self.cached_tokens,
             dropped_messages=self.dropped_messages,
+            reasoning=delivery.reasoning,
+            tool_calls=calls,
+            reasoning_tokens=reader.reasoning_tokens,
+            continued=self.form.continued,
         )
-        if self._constraint and reason == "eos":  # a large reply takes a while to check, and others are waiting
-            threading.Thread(target=self._validate, args=(result,), name="ternary-schema", daemon=True).start()
+        whole_calls = calls[: reader.whole_calls]
+        reader.release()
+        if whole_calls or (self.form.answer and reason == "eos"):
+            # A large reply takes a while to check, and others are waiting.
+            arguments = result, whole_calls
+            threading.Thread(target=self._validate, args=arguments, name="ternary-schema", daemon=True).start()
         else:
             self.listener(result)
         self.done = True  # last, so that a failure before it is still reported
 
-    def _validate(self, result: Result) -> None:
-        assert self._constraint
+    def _validate(self, result: Result, whole_calls: list[ToolCall]) -> None:
         try:
             with forks_wait():
-                self._constraint.validate(result.text)
+                self.form.validate(result.text if result.finish_reason == "eos" else None, whole_calls)
             self.listener(result)
         except BaseException as error:
             self._tell_failure(error)

@@ -4,8 +4,11 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self, get_args
 
+from ternary.chat_template.abilities import EFFORTS
+from ternary.engine.tools.offer import Offer, read_offer
 from ternary.errors import TernaryError
 from ternary.sampling import SamplingOptions
 from ternary.sampling.checks import brief, check_integer
@@ -53,8 +56,12 @@ class GenerationOptions(SamplingOptions):
             raise TernaryError(f"stop must be a string or a list of at most {MAX_STOPS} strings")
         if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
             raise TernaryError(f"each stop string must have from 1 to {MAX_STOP_LENGTH} characters")
-        if self.json_schema is not None and self.ignore_eos:
-            raise TernaryError("ignore_eos cannot be used with a JSON schema, since a JSON value has to end")
+        _check_types(self, str, "a string", "regex", "grammar")
+        forms = [name for name in ("json_schema", "regex", "grammar") if getattr(self, name) is not None]
+        if len(forms) > 1:
+            raise TernaryError(f"{' and '.join(forms)} cannot be used together")
+        if forms and self.ignore_eos:
+            raise TernaryError("ignore_eos cannot be used with a JSON schema, regex or grammar, whose text has to end")
 
 
 @dataclass(frozen=True)
@@ -68,3 +75,36 @@ class ChatOptions(GenerationOptions):
     reasoning_effort: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     reasoning_budget: int | None = None  # in tokens; None or -1 for no limit
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_types(self, Mapping, "a mapping", "chat_template_kwargs")
+        for name in ("enable_thinking", "reasoning_effort"):  # clients send these in either place
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, (self.chat_template_kwargs or {}).get(name))
+        _check_types(self, bool, "true or false", "parallel_tool_calls", "enable_thinking")
+        if self.reasoning_effort not in (None, "none", *EFFORTS):
+            raise TernaryError(
+                f"reasoning_effort must be one of none, {', '.join(EFFORTS)}, not {brief(self.reasoning_effort)}"
+            )
+        if self.reasoning_budget is not None:
+            object.__setattr__(self, "reasoning_budget", check_integer("reasoning_budget", self.reasoning_budget, -1))
+        if self.offer.callable and self.ignore_eos:
+            raise TernaryError("ignore_eos cannot be used with tools, since a reply ends with its calls")
+
+    @cached_property
+    def offer(self) -> Offer:
+        return read_offer(self.tools, self.tool_choice, self.parallel_tool_calls is not False)
+
+    @property
+    def thinks(self) -> bool | None:
+        """Whether the model is asked to reason, by any of the options that can say so."""
+        if self.enable_thinking is None and (self.reasoning_effort == "none" or self.reasoning_budget == 0):
+            return False
+        return self.enable_thinking
+
+
+def _check_types(options: GenerationOptions, kind: type, wanted: str, *names: str) -> None:
+    for name in names:
+        if (value := getattr(options, name)) is not None and not isinstance(value, kind):
+            raise TernaryError(f"{name} must be {wanted}, not {brief(value)}")

@@ -3,23 +3,25 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ggufio import GGUFFile
 from ternary.chat_template import ChatTemplate
-from ternary.chat_template.fitting import Messages, fit_conversation, whole_conversation
+from ternary.chat_template.abilities import Abilities
+from ternary.chat_template.fitting import fit_conversation, whole_conversation
+from ternary.chat_template.messages import Messages
+from ternary.chat_template.prompts import Prompter
 from ternary.engine.forks import forks_wait
 from ternary.engine.generation import Generation
 from ternary.engine.options import ChatOptions, GenerationOptions
+from ternary.engine.reply.form import Form
+from ternary.engine.reply.forms import Forms
 from ternary.errors import ContextError, TernaryError
 from ternary.sampling.checks import brief
 from ternary.sampling.file_defaults import file_defaults
 from ternary.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ternary.engine.schemas import JsonGrammars
 
 Text = str | Sequence[int] | np.ndarray
 
@@ -32,6 +34,7 @@ class RequestReader:
     ) -> None:
         self.file, self.context, self.load_seconds = file, context, 0.0
         self._tokenizer, self._vocabulary, self._template_source = tokenizer, vocabulary, chat_template
+        self._forms = Forms(tokenizer, vocabulary)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -79,23 +82,35 @@ class RequestReader:
         return ChatOptions.from_keywords({**self.file_options(keywords), **keywords})
 
     @forks_wait()
-    def generation(self, prompt: list[int], options: GenerationOptions) -> Generation:
-        constraint = None if options.json_schema is None else self._grammars.constraint(options.json_schema)
-        return Generation(
-            prompt, options, self._tokenizer, constraint, self._vocabulary, self.context, self.load_seconds
-        )
+    def generation(self, prompt: list[int], options: GenerationOptions, form: Form | None = None) -> Generation:
+        form = form or self._forms.plain(options)
+        return Generation(prompt, options, self._tokenizer, form, self._vocabulary, self.context, self.load_seconds)
 
     @forks_wait()
     def chat_generation(self, messages: Messages, options: GenerationOptions, truncate: bool = False) -> Generation:
         """Without `truncate`, a conversation that leaves no room for a reply raises ContextError."""
-        template = self.chat_template
+        chat = options if isinstance(options, ChatOptions) else ChatOptions(**vars(options))
+        prompter = Prompter(self.chat_template, self._abilities, chat.offer.definitions, self._variables(chat))
         if truncate:
-            ids, dropped = fit_conversation(template, self.tokenizer, messages, self.context, options.max_tokens)
+            ids, dropped = fit_conversation(prompter, self.tokenizer, messages, self.context, chat.max_tokens)
         else:
-            ids, dropped = whole_conversation(template, messages, self.context), 0
-        generation = self.generation(ids, options)
+            ids, dropped = whole_conversation(prompter, messages, self.context), 0
+        generation = self.generation(ids, chat, self._forms.chat(chat, prompter, messages, ids))
         generation.dropped_messages = dropped
         return generation
+
+    def another_generation(self, first: Generation, options: GenerationOptions) -> Generation:
+        """One more choice for the same prompt or conversation. The options may differ in their sampling."""
+        generation = self.generation(first.prompt, options, first.form)
+        generation.dropped_messages = first.dropped_messages
+        return generation
+
+    def _variables(self, options: ChatOptions) -> dict[str, Any]:
+        variables = {**(options.chat_template_kwargs or {}), "enable_thinking": options.thinks}
+        effort = options.reasoning_effort
+        variables["reasoning_effort"] = None if effort in (None, "none") else self._abilities.nearest_effort(effort)
+        unset = [name for name in ("enable_thinking", "reasoning_effort") if variables[name] is None]
+        return {name: value for name, value in variables.items() if name not in unset}
 
     def _checked(self, text: Sequence[int] | np.ndarray, limit: int | None = None) -> list[int]:
         listed = text.ndim == 1 if isinstance(text, np.ndarray) else isinstance(text, Sequence)
@@ -122,7 +137,5 @@ class RequestReader:
         return ChatTemplate(self.file.metadata, self.tokenizer, self._template_source)
 
     @cached_property
-    def _grammars(self) -> "JsonGrammars":
-        from ternary.engine.schemas import JsonGrammars
-
-        return JsonGrammars(self.tokenizer, self._vocabulary)
+    def _abilities(self) -> Abilities:
+        return Abilities(self.chat_template)

@@ -1,5 +1,6 @@
 """What generation gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -45,13 +46,15 @@ class Result:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_tokens: int = 0  # the first so many of `tokens`
+    continued: Mapping[str, Any] | None = None  # the assistant's last message, if the reply is the rest of it
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's message, to append to the conversation."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
+        """The assistant's message, to append to the conversation, or to put in place of one that was continued."""
+        begun = self.continued or {}
+        message: dict[str, Any] = {"role": "assistant", "content": begun.get("content", "") + self.text}
+        if reasoning := begun.get("reasoning_content", "") + self.reasoning:
+            message["reasoning_content"] = reasoning
         if self.tool_calls:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -24,7 +24,7 @@ class TextFilter:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = min(places[_unfinished_stop(view, stops)] for view, places, stops in views)
+        safe = min(places[unfinished_stop(view, stops)] for view, places, stops in views)
         self._held = text[safe:]
         self._controls = [(place - safe, spelling) for place, spelling in self._controls if place >= safe]
         return text[:safe]
@@ -46,7 +46,7 @@ class TextFilter:
             yield spelled, places, [stop for stop in self._stops if any(map(stop.__contains__, spellings))]
 
 
-def _unfinished_stop(text: str, stops: Sequence[str]) -> int:
+def unfinished_stop(text: str, stops: Sequence[str]) -> int:
     """Where the longest end of the text starts that a stop string begins with."""
     for start in range(len(text)):
         end = text[start:]

@@ -34,12 +34,14 @@ class _Value:
 class Bounds:
     """Reads the reply only when asked, and each token once."""
 
-    def __init__(self, schema: Schema, piece: Piece) -> None:
+    def __init__(self, schema: Schema, piece: Piece, begun: bytes = b"") -> None:
         self._schema, self._piece = schema, piece
         self._read = 0
         self._open: list[_Value] = []
         self._string = bytearray()
         self._escaped, self._hex_digits = False, 0
+        for byte in begun:
+            self._take(byte)
 
     def vouched(self, tokens: Sequence[int], start: int) -> int:
         """How many of `tokens` must not be cut, given that they repeat from `start` on."""

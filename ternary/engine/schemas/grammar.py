@@ -1,22 +1,32 @@
-"""Following a schema, through llguidance: which tokens may come next."""
+"""Following a grammar, through llguidance: which tokens may come next."""
 
+import contextlib
+import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import llguidance
 import numpy as np
+from llguidance import LLMatcher
 
+from ternary.engine.schemas import gbnf
 from ternary.engine.schemas.bounds import Bounds
-from ternary.engine.schemas.reading import Schema, schema_text
+from ternary.engine.schemas.reading import MAX_PATTERN_CHARACTERS, Schema, schema_text
 from ternary.engine.schemas.validation import misfit
 from ternary.errors import ModelError, TernaryError
+from ternary.loops.stop import Vouched
 from ternary.sampling import Piece
 from ternary.tokenizer import Tokenizer
 
+T = TypeVar("T")
 # Bounded, because a weak model would otherwise write blank space until the context ends.
-_WHITESPACE = r"[ ]?|\n[ \t]{0,20}"
+WHITESPACE = r"[ ]?|\n[ \t]{0,20}"
 _CAUSE_CHARACTERS = 300
+_REMEMBERED = 4  # grammars; a batch shares its own, and so do an agent's steps
+_COUNT = re.compile(r"\{\s*\d")
 
 
 class _Vocabulary:
@@ -24,7 +34,7 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.stop_ids:
-            raise TernaryError("JSON schemas need an end-of-text token, which this model lacks")
+            raise TernaryError("schemas, grammars and tools need an end-of-text token, which this model lacks")
         self._tokenizer = tokenizer
         self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
         pieces = [tokenizer.piece(token) for token in range(len(tokenizer))]
@@ -36,77 +46,137 @@ class _Vocabulary:
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):  # llguidance probes with bytes to learn which kind is wanted
             raise TypeError("text is expected")
-        return self._tokenizer.encode_continuation(text)
+        parts = self._tokenizer.split(text, special=False)  # one by one, so that none gets a dummy space
+        return [token for part in parts for token in self._tokenizer.encode_parts([part], None, continues=True)]
 
 
-class JsonGrammars:
+@dataclass(frozen=True)
+class Grammar:
+    what: str  # for errors
+    start: LLMatcher
+    tokens: llguidance.LLTokenizer
+    stop_ids: list[int]
+    vocabulary: int
+    schema: Schema | None = None
+    counts: bool = False  # whether it may demand or bound a repetition, where there is no schema to ask
+
+    def follow(self) -> "Constraint":
+        return Constraint(self)
+
+    def validate(self, reply: str) -> None:
+        if self.schema and (reason := misfit(self.schema, reply)):
+            raise ModelError(f"the reply does not fit the JSON schema: {cause(reason)}")
+
+    def vouching(self, piece: Piece, begun: bytes) -> Vouched:
+        """For one reply: which of its repetitions are not loops."""
+        if self.schema:
+            return Bounds(self.schema, piece, begun).vouched
+        return lambda tokens, start: len(tokens) * self.counts
+
+
+class Grammars:
     """Built once for a model, as indexing a vocabulary takes a while."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._stop_ids, self._vocabulary = sorted(tokenizer.stop_ids), vocabulary
         self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
-        self._last: tuple[str, Schema, llguidance.LLMatcher] | None = None  # a batch shares one schema
+        self._latest: dict[Hashable, Any] = {}
 
-    def constraint(self, schema: Mapping[str, Any] | str | type) -> "JsonConstraint":
-        try:
-            text, last = schema_text(schema), self._last
-            if last is None or last[0] != text:
-                self._last = last = (text, *self._compile(text))
-        except RecursionError:
-            raise TernaryError("the JSON schema cannot be used: it is nested too deeply") from None
-        except (ValueError, TypeError, AttributeError) as error:
-            raise TernaryError(f"the JSON schema cannot be used: {_cause(str(error))}") from None
-        return JsonConstraint(last[1], last[2], self._stop_ids, self._vocabulary)
+    def json_schema(self, schema: Any) -> Grammar:
+        def compiled() -> Grammar:
+            read = Schema(text)
+            source = LLMatcher.grammar_from_json_schema(read.text, overrides={"whitespace_pattern": WHITESPACE})
+            return replace(self._grammar(what, source), schema=read)
 
-    def _compile(self, text: str) -> tuple[Schema, llguidance.LLMatcher]:
-        schema = Schema(text)
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(
-            schema.text, overrides={"whitespace_pattern": _WHITESPACE}
-        )
-        matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0)
-        _check(matcher)
-        return schema, matcher
+        with refusals(what := "the JSON schema"):
+            text = schema_text(schema)
+            return self.remembered((what, text), compiled)
+
+    def regex(self, pattern: str) -> Grammar:
+        with refusals(what := "the regex"):
+            if len(pattern) > MAX_PATTERN_CHARACTERS:
+                raise ValueError(f"it has more than the limit of {MAX_PATTERN_CHARACTERS:,} characters")
+            grammar = self.remembered((what, pattern), lambda: self.lark(what, f"start: {lark_regex(pattern)}"))
+        return replace(grammar, counts=bool(_COUNT.search(pattern)))
+
+    def gbnf(self, text: str) -> Grammar:
+        with refusals(what := "the grammar"):
+            grammar = self.remembered((what, text), lambda: self.lark(what, gbnf.lark_of(text)))
+        return replace(grammar, counts=bool(_COUNT.search(text)))
+
+    def lark(self, what: str, source: str) -> Grammar:
+        return self._grammar(what, LLMatcher.grammar_from_lark(source))
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Threads may race, so the table is replaced rather than changed."""
+        latest = dict(self._latest)
+        latest[key] = found = latest.pop(key) if key in latest else make()
+        self._latest = dict(list(latest.items())[-_REMEMBERED:])
+        return found
+
+    def _grammar(self, what: str, source: str) -> Grammar:
+        matcher = LLMatcher(self._tokens, source, log_level=0)
+        _check(what, matcher)
+        return Grammar(what, matcher, self._tokens, self._stop_ids, self._vocabulary)
 
 
-class JsonConstraint:
-    def __init__(self, schema: Schema, start: llguidance.LLMatcher, stop_ids: list[int], vocabulary: int) -> None:
-        self._schema, self._start, self._stop_ids, self._vocabulary = schema, start, stop_ids, vocabulary
-        self._matcher: llguidance.LLMatcher | None = None  # copied only once it runs, as a batch may be long
+class Constraint:
+    """A place in a grammar."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Copied only once it runs, as a batch may be long."""
+        return self.grammar.start.deep_copy()
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
 
     def allowed(self) -> np.ndarray:
-        self._matcher = matcher = self._matcher or self._start.deep_copy()
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        _check(matcher)
-        mask = np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool)
-        mask[self._stop_ids] = matcher.is_accepting()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self.grammar.what, self._matcher)
+        mask = np.unpackbits(bits, count=self.grammar.vocabulary, bitorder="little").view(bool)
+        mask[self.grammar.stop_ids] = self.may_end
         return mask
 
     def push(self, token: int) -> None:
-        assert self._matcher
         self._matcher.consume_token(token)
-        _check(self._matcher)
+        _check(self.grammar.what, self._matcher)
 
-    def restart(self, tokens: Sequence[int]) -> None:
-        """Go back to where only `tokens` had been pushed."""
-        self._matcher = self._start.deep_copy()
-        self._matcher.consume_tokens(list(tokens))
-        _check(self._matcher)
-
-    def bounds(self, piece: Piece) -> Bounds:
-        return Bounds(self._schema, piece)
-
-    def validate(self, reply: str) -> None:
-        self._matcher = None
-        if reason := misfit(self._schema, reply):
-            raise ModelError(f"the reply does not fit the JSON schema: {_cause(reason)}")
+    def accepts(self, written: int | bytes) -> bool:
+        """Goes past a token or a text that was written with no regard to this grammar. After False it is spent."""
+        tokens = [written] if isinstance(written, int) else self.grammar.tokens.tokenize_bytes(written)
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
 
-def _check(matcher: llguidance.LLMatcher) -> None:
+@contextlib.contextmanager
+def refusals(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise TernaryError(f"{what} cannot be used: it is nested too deeply") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise TernaryError(f"{what} cannot be used: {cause(str(error))}") from None
+
+
+def lark_text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def lark_regex(pattern: str) -> str:
+    """`\\d` and `\\w` are ASCII, as in a schema's patterns."""
+    return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def _check(what: str, matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise TernaryError(f"the JSON schema cannot be followed: {_cause(matcher.get_error())}")
+        raise TernaryError(f"{what} cannot be followed: {cause(matcher.get_error())}")
 
 
-def _cause(message: str) -> str:
+def cause(message: str) -> str:
     """One line. The reason may come first or last, around a long quotation, and a dump of state may follow."""
     line = " ".join(re.split(r"^(?:<state>|<backtrace>|Stack backtrace)", message, flags=re.MULTILINE)[0].split())
     half = _CAUSE_CHARACTERS // 2

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ _HOLD_SCHEMAS = (
     *("additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 )
 _NAME_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
+_LEFT_OUT_OF_EXCERPTS = ("$defs", "definitions", "$id", "id", "$anchor", "x-guidance", "title", "description")
 _DRAFT = DRAFT201909  # for finding references where a schema names no draft: it knows both forms of `items`
 
 Node = dict[str, Any]
@@ -73,6 +74,35 @@ class Schema:
     def target(self, node: Node) -> Node | bool:
         """What a node's `$ref` refers to. True, which allows everything, if it has none."""
         return self._targets.get(id(node), True)
+
+    @property
+    def nodes(self) -> Iterable[Node]:
+        return self._nodes.values()
+
+    def excerpt(self, part: Node) -> Node:
+        """A subschema, or a combination of some, as a schema of its own with the definitions that it needs."""
+        numbers: dict[int, int] = {}
+        needed: list[Node | bool] = []
+
+        def copy(node: Any) -> Any:
+            if isinstance(node, list):
+                return list(map(copy, node))
+            if not isinstance(node, dict):
+                return node
+            copied = {keyword: value for keyword, value in node.items() if keyword not in _LEFT_OUT_OF_EXCERPTS}
+            for keyword, value in copied.items():
+                if keyword in _HOLD_SCHEMAS:
+                    copied[keyword] = copy(value)
+                elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+                    copied[keyword] = {name: copy(inner) for name, inner in value.items()}
+            if "$ref" in node:
+                if (number := numbers.setdefault(id(self.target(node)), len(needed))) == len(needed):
+                    needed.append(self.target(node))
+                copied["$ref"] = f"#/$defs/{number}"
+            return copied
+
+        root = copy(part)
+        return root | {"$defs": {str(number): copy(target) for number, target in enumerate(needed)}}  # it grows
 
     def _find_nodes(self) -> None:
         draft = specification_with(self.root.get("$schema", ""), default=_DRAFT)

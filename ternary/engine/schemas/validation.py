@@ -18,19 +18,22 @@ _STANDARD = Draft202012Validator.VALIDATORS
 _BYTES = llguidance.LLTokenizer("byte")
 
 
-def misfit(schema: Schema, reply: str) -> str | None:
-    """Why the reply does not fit, if it does not."""
+def misfit(schema: Schema, reply: str, part: Node | None = None) -> str | None:
+    """Why the reply does not fit the schema, or a `part` of it, if it does not."""
     try:
-        value = json.loads(reply, object_pairs_hook=_without_repeats)
+        value = json.loads(reply, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
         # With an empty registry, no reference can be fetched.
-        error = next(
-            _Keywords(schema).validator()(schema.root, registry=referencing.Registry()).iter_errors(value), None
-        )
+        validator = _Keywords(schema).validator()(part or schema.root, registry=referencing.Registry())
+        error = next(validator.iter_errors(value), None)
     except ValueError as problem:
         return str(problem)
     except RecursionError:
         return "it is nested too deeply to be checked"
     return None if error is None else f"at {error.json_path}, {error.message}"
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

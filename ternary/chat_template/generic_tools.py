@@ -1,0 +1,55 @@
+"""Tools for a template that has none: they, the calls and the results are written into ordinary messages."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ternary.chat_template.messages import Message
+from ternary.chat_template.tags import CALL, END_CALL, END_RESULT, RESULT
+
+_INSTRUCTIONS = f"""\
+You can call these tools:
+{{tools}}
+
+To call a tool, reply in exactly this form, and then stop:
+{CALL}[{{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}]{END_CALL}
+Its result will come between {RESULT} and {END_RESULT}. Once you have the result, or if no tool is needed, \
+answer in plain words."""
+
+Escape = Callable[[str], str]
+
+
+def with_tools_as_text(
+    messages: list[Message], tools: Sequence[dict[str, Any]], takes_system: bool, escape: Escape
+) -> list[Message]:
+    """A result becomes part of a user's turn, since many templates want the roles to alternate."""
+    written: list[Message] = []
+    for index, message in enumerate(messages):
+        content, role = message["content"], message["role"]
+        if calls := message.get("tool_calls"):
+            listed = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]
+            content += "\n" * bool(content) + CALL + escape(_json(listed)) + END_CALL
+        if role == "tool":
+            content, role = f"{RESULT}\n{escape(content)}\n{END_RESULT}", "user"
+        if index and role == "user" and messages[index - 1]["role"] == "tool":
+            written[-1]["parts"].append(content)
+        else:
+            written.append({**message, "role": role, "parts": [content]})
+    for message in written:
+        message["content"] = "\n".join(message.pop("parts"))
+        message.pop("tool_calls", None)
+    if not tools:
+        return written
+    instructions = _INSTRUCTIONS.replace("{tools}", "\n".join(escape(_json(tool["function"])) for tool in tools))
+    first = written[0]
+    if first["role"] == "system":
+        first["content"] += f"\n\n{instructions}"
+    elif takes_system:
+        written.insert(0, {"role": "system", "content": instructions})
+    else:
+        first["content"] = f"{instructions}\n\n{first['content']}"
+    return written
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
