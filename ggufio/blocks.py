@@ -15,6 +15,15 @@ _IQ4_NL_VALUES = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 
 _IQ4_NL_CODES = (_IQ4_NL_VALUES + 128).astype(np.uint8)
 
 
+def _stq1_0_groups() -> np.ndarray:
+    """The four codes of a group, by its nibble plus 16 times its flip bit. The nibble places the zero."""
+    trits = [np.insert([1, -1 if n & 1 else 1, -1 if n & 2 else 1], n >> 2, 0) for n in range(16)]
+    return (1 + np.concatenate([trits, np.negative(trits)])).astype(np.uint8)
+
+
+STQ1_0_GROUPS = _stq1_0_groups()
+
+
 def _q1_0(blocks: np.ndarray) -> Codes:
     scales = field_floats(blocks, 0)
     return Codes(np.unpackbits(flat(blocks[:, 2:]), bitorder="little"), 2 * scales, -scales)
@@ -38,6 +47,15 @@ def _tq1_0(blocks: np.ndarray, weights: int = 256) -> Codes:
             out[:, : digits * run].view(f"V{run}")[...] = trits.view(f"V{run}").T
             packed, out = packed[:, run:], out[:, digits * run :]
     return Codes(codes, field_floats(blocks, blocks.shape[1] - 2))
+
+
+def _stq1_0(blocks: np.ndarray) -> Codes:
+    """A group's four weights lie 16 apart."""
+    groups = np.unpackbits(flat(blocks[:, 32:40]), bitorder="little") << 4
+    nibbles = flat(blocks[:, :32]).astype("<u2")
+    groups |= ((nibbles | nibbles << 4) & 0x0F0F).view(np.uint8)
+    bit_pairs = (STQ1_0_GROUPS << np.arange(0, 8, 2, dtype=np.uint8)).sum(axis=1, dtype=np.uint8)
+    return Codes(unpack(bit_pairs.take(groups), 2, 16), field_floats(blocks, 40))
 
 
 def _q4_0(blocks: np.ndarray) -> Codes:
@@ -130,6 +148,7 @@ DECODERS: dict[str, Callable[[np.ndarray], Codes]] = {
     "TQ1_0": _tq1_0,
     "PTQ1_0": lambda blocks: _tq1_0(blocks, 128),
     "TQ2_0": _tq2_0,
+    "STQ1_0": _stq1_0,
     "Q4_0": _q4_0,
     "Q4_1": _q4_1,
     "Q5_0": _q5_0,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ggufio.bits import trit_runs
+from ggufio.blocks import STQ1_0_GROUPS
 from ggufio.errors import GGUFError
 from ggufio.tensor import I2S_RUNS
 from ggufio.tile_sizes import PUBLISHED, Tiles, tiles_fit
@@ -92,11 +93,21 @@ def _q2_0(codes: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
     return [scales, _pack(codes, 2, 1).reshape(len(codes), -1)]
 
 
+def _stq1_0(codes: np.ndarray, scales: np.ndarray) -> list[np.ndarray]:
+    by_code = np.full((3,) * 4, 255, np.uint8)
+    by_code[tuple(STQ1_0_GROUPS.T)] = range(len(STQ1_0_GROUPS))
+    groups = by_code[tuple(codes.reshape(-1, 4, 16).transpose(1, 0, 2))].reshape(-1, 64)
+    if groups.max() == 255:
+        raise GGUFError("STQ1_0 needs exactly one zero in each group of four weights")
+    return [_pack(groups & 15, 4, 1).reshape(-1, 32), np.packbits(groups >> 4, axis=1, bitorder="little"), scales]
+
+
 # From [blocks, weights] and [blocks, 2] to the fields of the blocks, in order.
 _BLOCK_ENCODERS: dict[str, Callable[[np.ndarray, np.ndarray], list[np.ndarray]]] = {
     "TQ1_0": _tq1_0,
     "PTQ1_0": _tq1_0,
     "TQ2_0": lambda codes, scales: [_pack(codes, 2, 32).reshape(-1, 64), scales],
+    "STQ1_0": _stq1_0,
     "Q1_0": lambda codes, scales: [scales, np.packbits(codes, axis=1, bitorder="little")],
     "Q2_0": _q2_0,
     "Q2_0_G128": _q2_0,

@@ -1,6 +1,6 @@
 """Tensor types: what their codes mean and how many bytes they take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,7 @@ _SUPPORTED = [
     TensorType("Q1_0", 41, 128, 18, levels=2, group=128, has_mins=True),
     TensorType("Q2_0", 42, 64, 18, levels=4, zero=1, group=64),
     TensorType("Q2_0_G128", 42, 128, 34, levels=4, zero=1, group=128),
+    TensorType("STQ1_0", 42, 256, 42, levels=3, zero=1, group=256),
     TensorType("IQ1_BN", 134, 64, 13, levels=3, zero=1, row_scale_bytes=2),
     TensorType("IQ2_BN", 135, 64, 16, levels=3, zero=1, row_scale_bytes=4),
     TensorType("PQ2_0", 142, 128, 34, levels=4, zero=1, group=128),
@@ -99,11 +100,11 @@ _UNSUPPORTED = [
         ("IQ1_M", 29, 256, 56),
         ("MXFP4", 39, 32, 17),
         ("NVFP4", 40, 64, 0),
-        ("STQ1_0", 42, 256, 42),
+        ("F8_E4M3", 43, 1, 1),
     ]
 ]
 
-_ALL = [*_SUPPORTED, TensorType("TL2", 42, 8, levels=3, zero=1), *_UNSUPPORTED]
+_ALL = [*_SUPPORTED, replace(TYPES["TL2"], id=42), replace(TYPES["STQ1_0"], id=43), *_UNSUPPORTED]
 # Every type that an id may stand for.
 READINGS = {kind.id: [other for other in _ALL if other.id == kind.id] for kind in _ALL}
 # Forks hand out the ids from here on independently, so such an id is believed only if the tensor's size agrees.

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 
 import numpy as np
@@ -14,11 +15,11 @@ from ternary import LLM
 from ternary.model.config import tensor_shapes
 
 
-def tensor(name, values, type_name="F32"):
+def tensor(name, values, type_name="F32", shape=None):
     if isinstance(values, Codes):
-        return NewTensor(name, values.codes.shape, TYPES[type_name], [encode(values, type_name)])
+        return NewTensor(name, shape or values.codes.shape, TYPES[type_name], [encode(values, type_name)])
     stored = np.asarray(values, np.float16 if type_name == "F16" else np.float32)
-    return NewTensor(name, stored.shape, TYPES[type_name], [stored.view(np.uint8).ravel()])
+    return NewTensor(name, shape or stored.shape, TYPES[type_name], [stored.view(np.uint8).ravel()])
 
 
 def rewritten(source, path, metadata=None, tensors=(), without=()):
@@ -34,11 +35,16 @@ def rewritten(source, path, metadata=None, tensors=(), without=()):
 
 def random_matrix(rng, shape, type_name):
     """Block types get a different scale in each block."""
-    kind, (rows, columns) = TYPES[type_name], shape
+    kind, columns = TYPES[type_name], shape[-1]
+    shape = (rows := math.prod(shape[:-1]), columns)  # experts are stacked
     if not kind.levels:
         return rng.normal(size=shape) * columns**-0.5
     scales = rng.uniform(0.5, 1.5, (rows, columns // kind.group)) if kind.group else np.ones((rows, 1))
     scales = (scales * 2 / kind.levels * columns**-0.5).astype(np.float16).astype(np.float32)
+    if type_name == "STQ1_0":  # one of four weights that lie 16 apart is zero
+        fours = (rows, columns // 64, 4, 16)
+        is_zero = rng.random(fours).argsort(axis=2) == 0
+        return Codes(np.where(is_zero, 1, 2 * rng.integers(0, 2, fours)).astype(np.uint8).reshape(shape), scales)
     return Codes(rng.integers(0, kind.levels, shape, np.uint8), scales, scales / -2 if kind.has_mins else None)
 
 
@@ -57,8 +63,8 @@ def random_model(
         elif len(shape) == 1 or "conv1d" in name:
             tensors.append(tensor(name, rng.uniform(0.5, 1.5, shape) if len(shape) == 1 else rng.normal(0, 0.5, shape)))
         else:
-            kind = "F16" if name == "token_embd.weight" else next(kinds)
-            tensors.append(tensor(name, random_matrix(rng, shape, kind), kind))
+            kind = "F16" if name == "token_embd.weight" else "F32" if "gate_inp" in name else next(kinds)
+            tensors.append(tensor(name, random_matrix(rng, shape, kind), kind, shape))
     write_gguf(path, metadata | (more or {}), tensors)
     return path
 
@@ -69,6 +75,40 @@ def random_qwen35(path, keys=None, state_size=64, **options):
     sizes |= {"ssm.inner_size": 6 * state_size, "full_attention_interval": 3}
     sizes |= {"attention.key_length": 64, "attention.value_length": 64, "rope.dimension_count": 16}
     return random_model(path, "qwen35", keys=sizes | (keys or {}), **{"layers": 3, "types": ["PTQ1_0"]} | options)
+
+
+def random_maple(path, keys=None, window=40, experts=11, used=3, units=72, **options):
+    """Its limit is low enough to clamp many units."""
+    slides = np.resize([True, False, True], options.setdefault("layers", 3))
+    sizes = {"attention.sliding_window": window, "attention.sliding_window_pattern": slides, "rope.dimension_count": 8}
+    sizes |= {"expert_count": experts, "expert_used_count": used, "expert_feed_forward_length": units}
+    sizes |= {"swiglu_clamp_exp": np.full(len(slides), 0.75, np.float32)}
+    source = random_model(path.with_suffix(".tied"), "maple", keys=sizes | (keys or {}), **options)
+    head = random_matrix(np.random.default_rng(1), (301, options.get("width", 256)), "F32")
+    return rewritten(source, path, tensors=[tensor("output.weight", head)])
+
+
+def random_minicpm(path, keys=None, **options):
+    sizes = {"embedding_scale": 2.5, "residual_scale": 0.4, "logit_scale": 4.0}
+    sizes |= {"rope.scaling.original_context_length": 256} | (keys or {})
+    source = random_model(path.with_suffix(".plain"), "minicpm", keys=sizes, **options)
+    pairs = options.get("width", 256) // options.get("heads", 4) // 2
+    factors = [
+        tensor(f"rope_factors_{name}.weight", np.linspace(1, top, pairs)) for name, top in [("short", 2), ("long", 30)]
+    ]
+    return rewritten(source, path, {"minicpm.rope.scaling.type": "longrope"}, factors)
+
+
+def random_embedder(path, architecture, keys=None, **options):
+    """As BitNet's embedding models are: a norm before each matrix, and the mean for pooling."""
+    source = random_model(path.with_suffix(".plain"), architecture, keys={"pooling_type": 1} | (keys or {}), **options)
+    with GGUFFile(source) as file:
+        widths = {name: t.shape[1] for name, t in file.tensors.items() if len(t.shape) == 2 and "blk" in name}
+    rng = np.random.default_rng(2)
+    norms = [
+        tensor(n.replace(".weight", "_norm_in.weight"), rng.uniform(0.5, 1.5, k), "F16") for n, k in widths.items()
+    ]
+    return rewritten(source, path, tensors=norms)
 
 
 def rotation_keys(path, block, tied=True, names=None):

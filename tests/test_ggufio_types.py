@@ -100,6 +100,25 @@ def test_i2_s_layout(layout, run, tmp_path):
     assert_same(stored(tmp_path, "I2_S", (32, 100), data, i2s_layout=layout).codes(), expected)
 
 
+def test_stq1_0_layout(tmp_path):
+    blocks = np.random.default_rng(3).integers(0, 256, (6, 42), np.uint8)
+    blocks[:, 40:] = np.linspace(-1, 2, 6, dtype="<f2")[:, None].view(np.uint8)
+    expected = np.zeros((6, 256), np.float32)
+    for block, weights in zip(blocks, expected, strict=True):
+        for group in range(64):
+            code, flip = block[group // 2] >> group % 2 * 4 & 15, block[32 + group // 8] >> group % 8 & 1
+            trits = [1, -1 if code & 1 else 1, -1 if code & 2 else 1]
+            trits.insert(code >> 2, 0)
+            weights[group // 16 * 64 + group % 16 :: 16][:4] = (
+                np.array(trits) * block[40:].view("<f2") * (-1 if flip else 1)
+            )
+    tensor = stored(tmp_path, "STQ1_0", (3, 512), blocks)
+    assert np.array_equal(tensor.floats(), expected.reshape(3, 512))
+    assert np.array_equal(encode(tensor.codes(), "STQ1_0"), blocks.ravel())
+    with pytest.raises(GGUFError, match="one zero in each group"):
+        encode(random_codes("STQ1_0", (3, 512)), "STQ1_0")
+
+
 @pytest.mark.parametrize(("name", "bits"), [("Q1_0", 1), ("Q2_0", 2), ("Q2_0_G128", 2), ("PQ2_0", 2)])
 def test_scale_then_codes_from_the_low_bits_up(name, bits, tmp_path):
     kind, rng = TYPES[name], np.random.default_rng(2)

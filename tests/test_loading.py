@@ -23,7 +23,7 @@ REFUSALS = {
     "qwen3next": {"metadata": {"general.architecture": "qwen3next"}},
     "prism.hadamard": {"metadata": {"prism.hadamard.size": 64}},
     "longrope": {"metadata": {"bitnet.rope.scaling.type": "longrope"}},
-    "pooling_type": {"metadata": {"bitnet.pooling_type": 3}},
+    "pooling_type": {"metadata": {"bitnet.pooling_type": 4}},
     "sliding_window": {"metadata": {"bitnet.attention.sliding_window": 16}},
     "head_count_kv": {"metadata": {"bitnet.attention.head_count_kv": 3}},
     "block_count": {"metadata": {"bitnet.block_count": 2**31}},

@@ -11,6 +11,7 @@ from conftest import DEMO, ROOT, TINY_BITNET
 import ggufio
 from ternary.chat_template import ChatTemplate
 from ternary.tokenizer import Tokenizer
+from ternary.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 
 tokenizers = pytest.importorskip("tokenizers", reason="needs Hugging Face tokenizers")
 steps = tokenizers.pre_tokenizers
@@ -40,6 +41,13 @@ def reference_steps(pre):
         pattern += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
         split = steps.Split(tokenizers.Regex(pattern), "isolated")
         return [split, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if pre == "hunyuan-dense":
+        words = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        words += r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        splits = [
+            steps.Split(tokenizers.Regex(each), "isolated") for each in (r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", words)
+        ]
+        return [*splits, steps.ByteLevel(add_prefix_space=False, use_regex=False)]
     if pre.startswith("falcon"):
         return [steps.Punctuation("contiguous"), gpt2, steps.Split(tokenizers.Regex("[0-9]"), "isolated")]
     return [steps.Digits(individual_digits=True), gpt2] if pre == "smollm" else [gpt2]
@@ -64,7 +72,9 @@ def assert_same_chat(metadata, folder, source=None):
             assert template.encode(messages, add_generation_prompt=prompt) == tokenizer.with_bos(expected)
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "gpt-2", "olmo", "smollm", "falcon3", "falcon_e"])
+@pytest.mark.parametrize(
+    "pre", ["llama-bpe", "qwen2", "gpt-2", "olmo", "smollm", "falcon3", "falcon_e", "hunyuan-dense"]
+)
 def test_each_pre_tokenizer(pre):
     metadata = {**ggufio.GGUFFile(DEMO).metadata, "tokenizer.ggml.pre": pre}
     ids = {token: index for index, token in enumerate(metadata["tokenizer.ggml.tokens"])}
@@ -72,6 +82,13 @@ def test_each_pre_tokenizer(pre):
     theirs = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=pre == "llama-bpe"))
     theirs.pre_tokenizer = steps.Sequence(reference_steps(pre))
     assert_same_ids(Tokenizer(metadata), theirs)
+
+
+def test_hunyuan_cuts_the_same_words():
+    """A small vocabulary has too few merges to show every cut."""
+    theirs = steps.Sequence(reference_steps("hunyuan-dense")[:-1])
+    for text in varied_texts():
+        assert list(PRE_TOKENIZERS["hunyuan-dense"].split(text)) == [word for word, _ in theirs.pre_tokenize_str(text)]
 
 
 def test_demo_model(shared):

@@ -9,7 +9,7 @@ import numpy as np
 from ternary.convert.settings import Settings
 from ternary.convert.tensor_names import checkpoint_name
 from ternary.errors import TernaryError
-from ternary.model.architectures import ACTIVATION_KEY
+from ternary.model.outline import ACTIVATION_KEY
 
 _GGUF_NAMES = {"llama": "llama", "bitnet": "bitnet", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
 _BITNET_GATES = {"bitnet": "silu", "bitnet-b1.58": "relu2"}

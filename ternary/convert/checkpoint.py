@@ -15,7 +15,8 @@ from ternary.convert.tensor_names import checkpoint_name, is_needed, text_name
 from ternary.convert.transforms import as_in_gguf
 from ternary.convert.vocabulary import tokenizer_metadata
 from ternary.errors import TernaryError
-from ternary.model.config import BITNET_KEY, EMBEDDING, HEAD, tensor_shapes
+from ternary.model.config import BITNET_KEY, tensor_shapes
+from ternary.model.names import EMBEDDING, HEAD
 
 
 def read_checkpoint(folder: Path) -> SourceModel:

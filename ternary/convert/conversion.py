@@ -15,7 +15,7 @@ from ternary.convert.checkpoint import read_checkpoint
 from ternary.convert.model import SourceModel, SourceTensor
 from ternary.convert.quantize import TARGETS, choose_type, stored_pieces
 from ternary.errors import TernaryError, translated_errors
-from ternary.model.config import ARCHITECTURES, BITNET_KEY
+from ternary.model.config import ARCHITECTURES, BITNET_KEY, read_draft_prefixes
 from ternary.model.file import open_model
 from ternary.model.keys import Keys
 from ternary.system.hub import resolve_checkpoint
@@ -89,11 +89,7 @@ def _read_gguf(file: GGUFFile) -> SourceModel:
             raise TernaryError(tensor.problem)
         if len(tensor.shape) > 2:
             raise TernaryError(f"tensor {tensor.name} has {len(tensor.shape)} dimensions; only 1 or 2 convert")
-    keys = Keys(file.metadata, architecture)
-    drafts: tuple[str, ...] = ()
-    if count := keys.integer("nextn_predict_layers", len(file.tensors), 0, least=0):
-        blocks = keys.integer("block_count", len(file.tensors))
-        drafts = tuple(f"blk.{number}." for number in range(blocks - count, blocks))
+    drafts = read_draft_prefixes(Keys(file.metadata, architecture))
     weights = [
         SourceTensor(t.name, t.shape, t.floats, t.tiles.rows if t.tiles else 1, t, t.name.startswith(drafts))
         for t in file.tensors.values()

@@ -12,7 +12,7 @@ from ternary.model import rotation
 from ternary.model.keys import Keys
 
 _PREFIX = rotation.PREFIX + "."
-ROTATED_KEY, GROUPED_KEY = _PREFIX + "weight_names", _PREFIX + "gdn_v_grouped"
+ROTATED_KEY, GROUPED_KEY = _PREFIX + "weight_names", _PREFIX + rotation.GROUPED_KEY
 _ROLES = {"fold-before-matmul": "weight_names", "inverse-after-lookup": "inverse_weight_names"}
 
 
@@ -46,7 +46,7 @@ def rotation_metadata(folder: Path, gguf_names: Mapping[str, str]) -> dict[str, 
     if is_tied:
         keys["tied_output"] = True
     if "ssm_out" in map(part_of, keys.get("weight_names", [])):
-        keys["gdn_v_grouped"] = True  # rotated columns cannot be reordered, so the engine reorders the input
+        keys[rotation.GROUPED_KEY] = True  # rotated columns cannot be reordered, so the engine reorders the input
     return {_PREFIX + key: value for key, value in keys.items()}
 
 

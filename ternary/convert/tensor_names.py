@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ternary.model.config import EMBEDDING, FINAL_NORM, HEAD
+from ternary.model.names import EMBEDDING, FINAL_NORM, HEAD
 
 _OUTSIDE_LAYERS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
 # Each has ".weight" after it on both sides. Where families differ, the first that the checkpoint has counts.

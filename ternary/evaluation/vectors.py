@@ -2,41 +2,52 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
 from ternary.engine.thread import Engine
 from ternary.errors import TernaryError
 from ternary.evaluation.scores import check_fits
+from ternary.model.config import Pooling
 from ternary.model.graph import BATCH_TOKENS, Feed
 from ternary.model.head import check_finite
 
-Pooling = Literal["mean", "last"]
-_EMBED_SEQUENCES = 16  # in one pass; each needs a state
+__all__ = ["Pooling", "embed"]
+
+_EMBED_SEQUENCES = 64  # in one pass; each needs a state
 _STATE_BYTES = 512 << 20  # for all of them, where that state is recurrent
 
 
-def embed(engine: Engine, texts: list[list[int]], pooling: Pooling, normalize: bool) -> np.ndarray:
+def embed(engine: Engine, texts: list[list[int]], pooling: Pooling | None, normalize: bool) -> np.ndarray:
+    """Without `pooling`, the file's own, or else the mean."""
+    model = engine.model
+    if pooling is None:
+        pooling = model.config.pooling or "mean"
     if pooling not in get_args(Pooling):
-        raise TernaryError(f"pooling must be 'mean' or 'last', not {pooling!r}")
+        raise TernaryError(f"pooling must be 'mean', 'first' or 'last', not {pooling!r}")
     if not all(texts):
         raise TernaryError(f"text {texts.index([])} is empty, so it has no vector")
     check_fits(engine, max(map(len, texts), default=0))
-    vectors = np.zeros((len(texts), engine.model.config.width))
-    most = min(len(texts), _EMBED_SEQUENCES, 1 + _STATE_BYTES // (1 + engine.model.config.memory_bytes(0)))
-    states = [engine.model.new_state() for _ in range(most)]
+    if pooling == "first":  # which sees no other token
+        texts = [ids[:1] for ids in texts]
+    vectors = np.zeros((len(texts), model.config.width))
+    most = min(len(texts), _EMBED_SEQUENCES, 1 + _STATE_BYTES // (1 + model.config.memory_bytes(0)))
+    passing = [model.new_state(passing=True) for _ in range(most)]
+    # A pass has a piece of at most one longer text, since every piece but its last fills the pass.
+    lasting = model.new_state() if any(len(ids) > BATCH_TOKENS for ids in texts) else None
 
     def forward(feeds: list[Feed], starts: list[int]) -> np.ndarray:
         for feed, start in zip(feeds, starts, strict=True):
-            feed.state.rewind(start)  # the later pieces of a long text come first in their batch, and keep their state
-        return engine.model.forward(feeds)
+            feed.state.rewind(start)
+        return model.forward(feeds)
 
     for batch in _batches(texts, most):
         feeds = []
-        for state, (index, start, stop) in zip(states, batch, strict=False):
-            wanted = stop - start if pooling == "mean" else int(stop == len(texts[index]))
-            feeds.append(Feed(state, texts[index][start:stop], wanted))
+        for state, (index, start, stop) in zip(passing, batch, strict=False):
+            ids = texts[index]
+            wanted = stop - start if pooling == "mean" else int(stop == len(ids))
+            feeds.append(Feed(lasting if lasting and len(ids) > BATCH_TOKENS else state, ids[start:stop], wanted))
         hidden = engine.call(partial(forward, feeds, [start for _, start, _ in batch]))
         for (index, _, _), rows in zip(batch, np.split(hidden, np.cumsum([f.wanted for f in feeds])), strict=False):
             vectors[index] += rows.sum(axis=0, dtype=np.float64) / (len(texts[index]) if pooling == "mean" else 1)

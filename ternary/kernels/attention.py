@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ternary.kernels import memory, records
-from ternary.kernels.kv_layout import chunk_count, head_bytes, padded_head
+from ternary.kernels.attention_records import BATCH, SPAN, SPAN_QUERIES, SPLIT_TOKENS, partial_bytes
+from ternary.kernels.kv_layout import chunk_count, head_bytes, padded_head, window_chunks
 from ternary.kernels.linear import Norm
 from ternary.kernels.program import Call, Program
 
@@ -21,6 +22,7 @@ class AttentionShape:
     kv_heads: int
     head_size: int
     gated: bool = False  # in q, each head's queries are followed by as many gates for its output
+    window: int = 0  # the positions that a token sees, with its own; 0 is all of them
 
     @property
     def q_width(self) -> int:
@@ -37,6 +39,13 @@ class Rope:
     frequencies: np.ndarray  # one for each pair of dimensions
     adjacent: bool  # pairs are (2i, 2i + 1), not (i, i + d/2)
     magnitude: float = 1.0
+    long: "tuple[int, Rope] | None" = None  # LongRoPE: what replaces it in a context of more than so many positions
+
+    def for_context(self, context: int) -> "Rope":
+        return self.long[1] if self.long and context > self.long[0] else self
+
+
+NO_ROPE = Rope(np.empty(0), adjacent=False)
 
 
 class AttentionRun(NamedTuple):
@@ -45,6 +54,7 @@ class AttentionRun(NamedTuple):
     chunks: np.ndarray  # the addresses of its cache's chunks
     position: int
     tokens: int
+    passing: bool = False  # each layer overwrites the one before it in the chunks, since no later pass will read them
 
 
 class AttentionKernels:
@@ -52,7 +62,7 @@ class AttentionKernels:
 
     def __init__(self, shape: AttentionShape, rope: Rope, capacity: int, context: int, threads: int) -> None:
         assert shape.heads <= records.MAX_HEADS and shape.head_size <= records.MAX_HEAD_SIZE
-        self._shape, self._rope, self._threads = shape, rope, threads
+        self._shape, self._rope, self._threads = shape, rope.for_context(context), threads
         size, padded = shape.head_size, padded_head(shape.head_size)
         self.q, self.out = memory.rows(capacity, shape.q_width), memory.rows(capacity, shape.heads * size)
         self._variant = {"head_size": size, "gated": shape.gated}
@@ -61,16 +71,18 @@ class AttentionKernels:
         self._angles = memory.zeros((capacity, 3, padded), np.float32)
         self._angles[:, 0] = 1  # for dimensions that do not turn
         self._context = context
-        partials = chunk_count(context) * records.SPLIT_TOKENS * shape.heads
-        self._partials = memory.zeros(partials * records.partial_bytes(size))
-        self._batch = memory.zeros(1, records.BATCH)
+        partials = chunk_count(context) * SPLIT_TOKENS * shape.heads
+        self._partials = memory.zeros(partials * partial_bytes(size))
+        self._batch = memory.zeros(1, BATCH)
         self._runs: Sequence[AttentionRun] = ()
-        self._spans = self._pieces = np.empty(0, records.SPAN)
+        self._spans = self._pieces = np.empty(0, SPAN)
 
-    def record_store(self, program: Program, layer: int, q_norm: Norm | None, k_norm: Norm | None) -> None:
-        """Turn q and k by RoPE, and add k and v to the caches."""
+    def record_store(
+        self, program: Program, layer: int, q_norm: Norm | None, k_norm: Norm | None, norms_last: bool = False
+    ) -> None:
+        """Turn q and k by RoPE, after their norms or before them, and add k and v to the caches."""
         program.add(
-            Call("rope_and_store", self._variant),
+            Call("rope_and_store", self._variant | {"norms_last": norms_last}),
             [self._queries],
             **self._common(layer),
             k=self.k,
@@ -87,7 +99,7 @@ class AttentionKernels:
     def record_attend(self, program: Program, layer: int) -> None:
         for kernel in ("attend", "merge"):
             program.add(
-                Call(kernel, self._variant),
+                Call(kernel, self._variant | {"window": self._shape.window}),
                 [self.out, self._partials],
                 **self._common(layer),
                 out=self.out,
@@ -97,8 +109,10 @@ class AttentionKernels:
 
     def plan(self, runs: Sequence[AttentionRun]) -> None:
         """Describe the batch that the next pass will see."""
-        for chunks, position, count in runs:
+        for chunks, position, count, passing in runs:
             assert position + count <= self._context and chunk_count(position + count) <= len(chunks)
+            assert chunks[window_chunks(position, self._shape.window).start : chunk_count(position + count)].all()
+            assert not (passing and position)
         self._set_angles([run.position + index for run in runs for index in range(run.tokens)])
         self._cut_into_pieces(runs)
 
@@ -107,22 +121,28 @@ class AttentionKernels:
         for buffer in (self._queries, self.q):
             buffer[: len(rows)] = buffer[rows]
         ends = zip(self._runs, wanted, strict=True)
-        self._cut_into_pieces([AttentionRun(run.chunks, run.position + run.tokens - n, n) for run, n in ends])
+        self._cut_into_pieces([run._replace(position=run.position + run.tokens - n, tokens=n) for run, n in ends])
 
     def _cut_into_pieces(self, runs: Sequence[AttentionRun]) -> None:
         shape, self._runs = self._shape, runs
-        span_tokens = max(1, records.SPAN_QUERIES * shape.kv_heads // shape.heads)
-        spans, row = [], 0
-        for chunks, position, count in runs:
+        span_tokens = max(1, SPAN_QUERIES * shape.kv_heads // shape.heads)
+        spans: list[tuple[int, ...]] = []
+        row = 0
+        for chunks, position, count, passing in runs:
+            cache = memory.address(chunks), 0 if passing else shape.chunk_bytes
             for start in range(0, count, span_tokens):
                 size, first = min(span_tokens, count - start), position + start
-                spans.append((row + start, size, first, memory.address(chunks), 0, chunk_count(first + size)))
+                seen = window_chunks(first, shape.window).start, chunk_count(first + size)
+                spans.append((row + start, size, first, *cache, *seen))
             row += count
         pieces = spans
-        if row <= records.SPLIT_TOKENS and self._threads > 1:
-            length = -(-sum(span[-1] for span in spans) * shape.kv_heads // (_PIECES_PER_THREAD * self._threads))
-            pieces = [(*span[:4], c, min(c + length, span[-1])) for span in spans for c in range(0, span[-1], length)]
-        self._spans, self._pieces = np.array(spans, records.SPAN), np.array(pieces, records.SPAN)
+        if row <= SPLIT_TOKENS and self._threads > 1:
+            total = sum(stop - start for *_, start, stop in spans) * shape.kv_heads
+            length = -(-total // (_PIECES_PER_THREAD * self._threads))
+            pieces = [
+                (*span, c, min(c + length, stop)) for *span, start, stop in spans for c in range(start, stop, length)
+            ]
+        self._spans, self._pieces = np.array(spans, SPAN), np.array(pieces, SPAN)
         split = len(pieces) > len(spans)
         self._batch[0] = memory.address(self._spans), len(spans), memory.address(self._pieces), len(pieces), split
 

@@ -17,6 +17,11 @@ def chunk_count(positions: Any) -> Any:
     return (positions + KEY_CHUNK - 1) // KEY_CHUNK
 
 
+def window_chunks(position: int, window: int) -> range:
+    """The chunks of the earlier positions that a token sees. A window counts the token too, and 0 is no limit."""
+    return range(max(position + 1 - window, 0) // KEY_CHUNK if window else 0, chunk_count(position))
+
+
 def padded_head(head_size: int) -> int:
     """Whole tiles on every instruction set."""
     return round_up(head_size, 64)

@@ -4,6 +4,7 @@ Buffers come from `memory.rows`, with a row for each of the program's tokens.
 """
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +36,9 @@ class _InputForm(NamedTuple):
     rotation: Rotation | None
 
 
-def normalize(program: Program, x: np.ndarray, norm: Norm, out: np.ndarray) -> None:
+def normalize(program: Program, x: np.ndarray, norm: Norm, out: np.ndarray, adds: bool = False) -> None:
     _check_rows(program, out, x.shape[1])
-    program.add(Call("normalize", {}), [out], **_row_arguments(program, x, out), **_norm_arguments(x, norm))
+    program.add(Call("normalize", {"adds": adds}), [out], **_row_arguments(program, x, out), **_norm_arguments(x, norm))
 
 
 def rotate(program: Program, x: np.ndarray, rotation: Rotation, out: np.ndarray, inverse: bool = False) -> None:
@@ -50,7 +51,7 @@ def linear(program: Program, x: np.ndarray, products: Sequence[Product], norm: N
     """Multiply the (normalized) rows of x by each matrix. Neighbours that can share their input do."""
     floats, form = x, None
     if norm and any(isinstance(product.matrix, DenseMatrix) for product in products):
-        floats = _scratch_rows(program, x, "normalized")
+        floats = scratch_rows(program, x, "normalized")
         normalize(program, x, norm, floats)
     rotated: dict[Rotation | None, np.ndarray] = {None: floats}
     for product in products:
@@ -63,7 +64,7 @@ def linear(program: Program, x: np.ndarray, products: Sequence[Product], norm: N
             _multiply_bytes(program, rounded, matrix, product)
             continue
         if matrix.rotation and matrix.rotation not in rotated:
-            rotated[matrix.rotation] = _scratch_rows(program, x, matrix.rotation)
+            rotated[matrix.rotation] = scratch_rows(program, x, matrix.rotation)
             rotate(program, floats, matrix.rotation, rotated[matrix.rotation])
         _multiply_floats(program, rotated[matrix.rotation], matrix, product)
 
@@ -82,11 +83,20 @@ def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.n
     return program.last_arguments()
 
 
+def scaled(matrix: Matrix, factor: float) -> Matrix:
+    """The same weights, with every product multiplied by a factor."""
+    if factor == 1:
+        return matrix
+    if isinstance(matrix, DenseMatrix):
+        return replace(matrix, scale=matrix.scale * factor)
+    return replace(matrix, row_scales=matrix.row_scales * np.float32(factor))
+
+
 def _input_form(matrix: PackedMatrix) -> _InputForm:
     return _InputForm(matrix.layout.segment, matrix.layout.stored_zero, matrix.rotation)
 
 
-def _scratch_rows(program: Program, x: np.ndarray, purpose: Hashable) -> np.ndarray:
+def scratch_rows(program: Program, x: np.ndarray, purpose: Hashable) -> np.ndarray:
     if (key := (x.shape, purpose)) not in program.scratch:
         program.scratch[key] = memory.rows(*x.shape)
     return program.scratch[key]

@@ -3,25 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ggufio import GGUFFile, StringArray, Tensor
 from ternary.errors import TernaryError
 from ternary.kernels import records
 from ternary.kernels.layout import Rotation
 from ternary.model import rotation
-from ternary.model.architectures import ACTIVATION_KEY, ARCHITECTURES, Outline
+from ternary.model.architectures import ARCHITECTURES
 from ternary.model.keys import Keys
 from ternary.model.layers.base import Block, Layer, Shapes
+from ternary.model.names import EMBEDDING, FINAL_NORM
+from ternary.model.outline import ACTIVATION_KEY, WINDOW_KEY, Outline
 
 MAX_CONTEXT = 1 << 20
 _MAX_BLOCKS = 1024
 _MAX_VOCABULARY = 1 << 22
 # Our converter sets it for a model trained on one int8 scale per token. I2_S implies that; block types do not.
 BITNET_KEY = "general.bitnet_activations"
-EMBEDDING, FINAL_NORM, HEAD = "token_embd.weight", "output_norm.weight", "output.weight"
+NO_HEAD = "this is an embedding model: it gives vectors (`embed`), and cannot generate or score text"
 
-# Keys that change the graph, with the values at which they do not.
+Pooling = Literal["mean", "first", "last"]
+_POOLINGS: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last"}
+
+# Keys that change the graph, with the values at which they do not. An architecture may read them for itself.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
@@ -37,7 +42,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logit_scale": (1, 0),
     "n_deepstack_layers": (0,),
     "num_loops": (1,),
-    "pooling_type": (0,),
     "residual_scale": (1, 0),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_log_multiplier": (0,),
@@ -50,9 +54,9 @@ _HARMLESS = [
     *["classifier.output_labels", "rope.scaling.finetuned", "tensor_data_layout", "vocab_size_unpadded"],
     # For images, encoders and LayerNorm.
     *["rope.dimension_sections", "rope.section_order", "decoder_start_token_id", "attention.layer_norm_epsilon"],
-    # For sliding windows, which are refused unless they cover the context.
+    # For sliding windows, where the architecture has none.
     *["attention.sliding_window_pattern", "rope.freq_base_swa"],
-    # For experts, which are refused.
+    # For experts, where the architecture has none.
     *["expert_used_count", "expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_gating_func"],
     *["expert_group_count", "expert_group_used_count", "expert_weights_scale", "expert_weights_norm"],
     "leading_dense_block_count",
@@ -67,10 +71,18 @@ class Config:
     context: int
     epsilon: float
     blocks: tuple[Block, ...]
+    embedding_scale: float
+    head_scale: float  # multiplies the logits
+    pooling: Pooling | None  # only an embedding model's file has one
     rotations: Mapping[str, Rotation]  # by the name of the tensor
     draft_prefixes: tuple[str, ...]  # of the tensors of draft (MTP) blocks, which are not run
     bitnet_activations: bool  # trained on activations with one int8 scale per token
     repairs: tuple[str, ...]
+
+    @property
+    def generates(self) -> bool:
+        """An embedding model does not: it has no head, or one that its training left behind."""
+        return self.pooling is None
 
     def layers(self) -> Iterator[tuple[str, Layer]]:
         """Each with the prefix of its tensors' names."""
@@ -114,33 +126,54 @@ def _read(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Config:
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise TernaryError(f"the architecture {str(name)[:60]!r} is not supported, only {', '.join(ARCHITECTURES)}")
     keys, rotation_keys = Keys(metadata, name), Keys(metadata, rotation.PREFIX)
-    for key, values in _NEUTRAL.items():
-        keys.choice(key, values, values[0])
     if tensors and EMBEDDING not in tensors:
         raise TernaryError(f"the file lacks the tensor {EMBEDDING}")
     vocabulary = keys.integer("vocab_size", _MAX_VOCABULARY, tensors[EMBEDDING].shape[0] if tensors else None)
     width, blocks = keys.integer("embedding_length", records.MAX_WIDTH), keys.integer("block_count", _MAX_BLOCKS)
     keys.choice("embedding_length_out", (width, 0), width)
-    draft_blocks = keys.integer("nextn_predict_layers", blocks - 1, 0, least=0)
-    draft_prefixes = tuple(f"blk.{number}." for number in range(blocks - draft_blocks, blocks))
+    draft_prefixes = read_draft_prefixes(keys)
     repairs = _settle_bitnet_gate(metadata, keys, name, vocabulary)
+    outline = Outline(keys, tensors, width, blocks - len(draft_prefixes), rotation_keys)
+    graph, is_bitnet = ARCHITECTURES[name](outline), name.startswith("bitnet") or bool(outline.input_norms())
     config = Config(
         name=name,
         width=width,
         vocabulary=vocabulary,
         context=keys.integer("context_length", 2**32),
         epsilon=keys.real("attention.layer_norm_rms_epsilon"),
-        blocks=tuple(ARCHITECTURES[name](Outline(keys, tensors, width, blocks - draft_blocks, rotation_keys))),
+        blocks=tuple(graph.blocks),
+        embedding_scale=graph.embedding_scale,
+        head_scale=graph.head_scale,
+        pooling=_POOLINGS[keys.choice("pooling_type", _POOLINGS, 0)],
         rotations=rotation.read_rotations(rotation_keys, name, tensors, draft_prefixes) if tensors else {},
         draft_prefixes=draft_prefixes,
-        bitnet_activations=name.startswith("bitnet") or metadata.get(BITNET_KEY) is True,
+        bitnet_activations=is_bitnet or metadata.get(BITNET_KEY) is True,
         repairs=repairs,
     )
-    keys.pass_over(_HARMLESS)
-    keys.refuse_unread()
+    _refuse_the_rest(keys, config.context)
     if tensors:
         rotation_keys.refuse_unread()
     return config
+
+
+def read_draft_prefixes(keys: Keys) -> tuple[str, ...]:
+    """How the names of the tensors of draft (MTP) blocks start. They are the last blocks."""
+    if keys.is_unset("nextn_predict_layers", 0):
+        return ()
+    blocks = keys.integer("block_count", _MAX_BLOCKS)
+    count = keys.integer("nextn_predict_layers", blocks - 1, least=0)
+    return tuple(f"blk.{number}." for number in range(blocks - count, blocks))
+
+
+def _refuse_the_rest(keys: Keys, context: int) -> None:
+    """Whichever keys the architecture has not read must make no difference."""
+    for key, values in _NEUTRAL.items():
+        if keys.is_unread(key):
+            keys.choice(key, values)
+    if keys.is_unread(WINDOW_KEY) and 0 < keys.integer(WINDOW_KEY, 2**32, least=0) < context:
+        raise keys.refusal(WINDOW_KEY, "attention over the whole context")
+    keys.pass_over(_HARMLESS)
+    keys.refuse_unread()
 
 
 def _settle_bitnet_gate(metadata: Mapping[str, Any], keys: Keys, name: str, vocabulary: int) -> tuple[str, ...]:

@@ -12,8 +12,9 @@ from ternary.kernels import memory, records
 from ternary.kernels.linear import Norm, normalize, rotate
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Program
-from ternary.model.config import EMBEDDING, FINAL_NORM, Config
+from ternary.model.config import Config
 from ternary.model.layers.base import BlockWeights, Extension, Layer, Limits
+from ternary.model.names import EMBEDDING, FINAL_NORM
 from ternary.model.state import SequenceState
 from ternary.model.weights import Weights
 
@@ -49,8 +50,12 @@ class Model:
                 recorded[layer] += 1
         normalize(self.program, self._x, Norm(weights.parameters[FINAL_NORM], config.epsilon), self._hidden)
 
-    def new_state(self) -> SequenceState:
-        memories = {layer: layer.new_memory(self._work[layer], count) for layer, count in self._counts.items()}
+    def new_state(self, passing: bool = False) -> SequenceState:
+        """A `passing` one takes far less memory, but each sequence in it must begin and end within one pass."""
+        memories = {
+            layer: (layer.new_passing_memory if passing else layer.new_memory)(self._work[layer], count)
+            for layer, count in self._counts.items()
+        }
         return SequenceState({layer: memory for layer, memory in memories.items() if memory})
 
     def forward(self, feeds: Sequence[Feed]) -> np.ndarray:
@@ -63,6 +68,8 @@ class Model:
             raise TernaryError("the tokens do not fit in one pass or in the context")
         try:
             self._weights.embed(tokens, self._x)
+            if self.config.embedding_scale != 1:
+                self._x[: len(tokens)] *= self.config.embedding_scale
             self._plan(feeds)
             wanted = self._run(feeds, len(tokens))
         except BaseException:  # their memories may be ahead of their tokens

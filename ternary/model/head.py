@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ternary.errors import ModelError
+from ternary.errors import ModelError, TernaryError
 from ternary.kernels import memory
 from ternary.kernels.layout import PackedMatrix
 from ternary.kernels.linear import Product, linear, linear_on_picks
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Program
 from ternary.kernels.records import Combine
+from ternary.model.config import NO_HEAD
 from ternary.model.weights import Weights
 
 HEAD_ROWS = 96  # hidden states at a time
@@ -36,6 +37,9 @@ class Head:
 
     def __init__(self, weights: Weights, pool: Pool) -> None:
         matrix, self._screen, self._weights = weights.head, weights.screen, weights
+        if matrix is None:
+            self.vocabulary = 0
+            return
         self.vocabulary = matrix.rows
         self.rescored = 0  # rows computed exactly after screening, for measurement
         # A packed head is rescored by whole tiles, and rounds its input in groups.
@@ -56,12 +60,15 @@ class Head:
             self._rescore_arguments = linear_on_picks(self._rescore, self._one, matrix, self._picks, self._exact)
 
     def compile(self) -> None:
-        for program in (self._whole, self._bound, self._rescore):
-            program.load(1)
+        if self._weights.head:
+            for program in (self._whole, self._bound, self._rescore):
+                program.load(1)
 
     def take(self, hidden: np.ndarray) -> None:
+        if not self._weights.head:
+            raise TernaryError(NO_HEAD)
         self._count, self._has_logits, self._offsets = len(hidden), False, None
-        self._hidden[: len(hidden)] = hidden
+        np.multiply(hidden, self._weights.head_scale, out=self._hidden[: len(hidden)])
 
     def logits(self, row: int) -> np.ndarray:
         """Every logit for one hidden state, valid until the next `take`."""

@@ -43,7 +43,7 @@ class Keys:
         return value
 
     def real(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
+        value = self._same_for_all(key, default)
         if not isinstance(value, int | float) or not 1e-30 < value < 1e30:
             raise self.refusal(key, "a positive number")
         return float(value)
@@ -60,6 +60,13 @@ class Keys:
             raise self.refusal(key, "a list of integers")
         return value
 
+    def flags(self, key: str, blocks: int) -> list[bool]:
+        """One for each block. Those of draft blocks may follow."""
+        flags = self.integers(key)
+        if not blocks <= len(flags) <= self.get("block_count"):
+            raise self.refusal(key, "a flag for each block")
+        return flags[:blocks].astype(bool).tolist()
+
     def strings(self, key: str, default: list[str] | None = None) -> list[str]:
         value = self.get(key, default)
         if not isinstance(value, StringArray | list) or not all(isinstance(each, str) for each in value):
@@ -69,6 +76,9 @@ class Keys:
     def is_unset(self, key: str, neutral: object) -> bool:
         value = self._same_for_all(key, neutral)
         return np.isscalar(value) and value == neutral
+
+    def is_unread(self, key: str) -> bool:
+        return key in self._unread
 
     def pass_over(self, keys: Iterable[str]) -> None:
         """They cannot change the result."""

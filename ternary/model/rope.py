@@ -1,6 +1,7 @@
-"""RoPE's frequencies, from a file's keys: plain, or scaled linearly, by YaRN, or by a factor for each."""
+"""RoPE's frequencies, from a file's keys: plain, or scaled linearly, by YaRN, or by a factor for each (LongRoPE)."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,40 +10,57 @@ from ternary.errors import TernaryError
 from ternary.kernels.attention import Rope
 from ternary.model.keys import Keys
 
-ROPE_FACTORS = "rope_freqs.weight"
+_FACTORS, _SHORT, _LONG = ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _YARN_KEYS = ["original_context_length", "yarn_beta_fast", "yarn_beta_slow", "yarn_ext_factor", "yarn_attn_factor"]
 
 
-def read_rope(keys: Keys, head_size: int, adjacent: bool, factors: Tensor | None) -> Rope:
+def read_base(keys: Keys, key: str = "rope.freq_base", default: float = 10000.0) -> float:
+    base = keys.real(key, default)
+    if base <= 1:
+        raise keys.refusal(key, "a number above 1")
+    return base
+
+
+def plain_frequencies(keys: Keys, head_size: int, base: float) -> np.ndarray:
     dimensions = keys.integer("rope.dimension_count", head_size, head_size)
     if dimensions % 2:
         raise keys.refusal("rope.dimension_count", "an even number")
-    base = keys.real("rope.freq_base", 10000.0)
-    if base <= 1:
-        raise keys.refusal("rope.freq_base", "a number above 1")
-    frequencies = base ** (-2 * np.arange(dimensions // 2) / dimensions)
+    return base ** (-2 * np.arange(dimensions // 2) / dimensions)
+
+
+def read_rope(keys: Keys, tensors: Mapping[str, Tensor], head_size: int, adjacent: bool, base: float) -> Rope:
+    frequencies = plain_frequencies(keys, head_size, base)
     magnitude = keys.real("rope.scaling.attn_factor", 1.0)
-    scaling = keys.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
+    scaling = keys.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
     factor = 1.0 if scaling == "none" or keys.is_unset(factor_key, 0) else keys.real(factor_key)
     if scaling == "yarn":
-        stretched = _yarn_ramp(keys, dimensions, base)
+        stretched = _yarn_ramp(keys, 2 * len(frequencies), base)
         frequencies = frequencies * (1 - stretched + stretched / factor)
         magnitude *= 1 + 0.1 * math.log(max(factor, 1))
     else:
         frequencies = frequencies / factor
     # Whichever of these were not read do not apply to this kind of scaling.
     keys.pass_over(["rope.scale_linear", *(f"rope.scaling.{key}" for key in ["factor", "yarn_truncate", *_YARN_KEYS])])
-    if factors:
-        frequencies = frequencies / _divisors(factors, len(frequencies))
+    if scaling == "longrope" or _SHORT in tensors or _LONG in tensors:
+        if _SHORT not in tensors or _LONG not in tensors or _FACTORS in tensors:
+            raise TernaryError(f"longrope needs both of the tensors {_SHORT} and {_LONG}, and no {_FACTORS}")
+        short, long = (frequencies / _divisors(tensors[name], len(frequencies)) for name in (_SHORT, _LONG))
+        return Rope(short, adjacent, magnitude, (_original_context(keys), Rope(long, adjacent, magnitude)))
+    if _FACTORS in tensors:
+        frequencies = frequencies / _divisors(tensors[_FACTORS], len(frequencies))
     return Rope(frequencies, adjacent, magnitude)
+
+
+def _original_context(keys: Keys) -> int:
+    return keys.integer("rope.scaling.original_context_length", 2**32, keys.get("context_length"))
 
 
 def _yarn_ramp(keys: Keys, dimensions: int, base: float) -> np.ndarray:
     """For each pair: 0 if it turns often enough within the original context to be left alone, 1 if it is slowed."""
     keys.choice("rope.scaling.yarn_ext_factor", (1, -1), 1)  # -1 asks for the default
     keys.choice("rope.scaling.yarn_attn_factor", (1,), 1)
-    original = keys.integer("rope.scaling.original_context_length", 2**32, keys.get("context_length"))
+    original = _original_context(keys)
 
     def pair_turning(times: float) -> float:
         return dimensions * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))

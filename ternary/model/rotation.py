@@ -10,11 +10,11 @@ from ternary.errors import TernaryError
 from ternary.kernels import records
 from ternary.kernels.layout import Rotation
 from ternary.model.keys import Keys
+from ternary.model.names import EMBEDDING, HEAD
 
-PREFIX = "prism.hadamard"
+PREFIX, GROUPED_KEY = "prism.hadamard", "gdn_v_grouped"
 _ARCHITECTURES = ("llama", "qwen3", "qwen35")
 _ROTATABLE = re.compile(r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)|ssm_out))\.weight")
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
 def read_rotations(
@@ -31,7 +31,7 @@ def read_rotations(
     version = keys.choice("version", (1, 2))
     keys.choice("tied_output", (version == 2,), False)
     keys.choice("transform", ("normalized-sylvester-walsh-hadamard",))
-    keys.choice("gdn_v_grouped", (True, False), False)  # for delta layers
+    groups_value_heads(keys)  # checked here too, for a model without delta layers
     keys.choice("axis", ("input-last-dimension",))
     block = keys.integer("block_size", records.MAX_WIDTH)
     if block.bit_count() != 1:
@@ -48,6 +48,11 @@ def read_rotations(
     return {name: rotations[width] for name, width in widths.items()}
 
 
+def groups_value_heads(keys: Keys) -> bool:
+    """Whether a rotated `ssm_out` takes the value heads of one key head side by side."""
+    return keys.choice(GROUPED_KEY, (True, False), False)
+
+
 def _read_names(keys: Keys, version: int, tensors: Mapping[str, Tensor], skipped: tuple[str, ...]) -> list[str]:
     names, inverse = keys.strings("weight_names"), keys.strings("inverse_weight_names", [])
     if not names or len(set(names)) != len(names):
@@ -57,10 +62,10 @@ def _read_names(keys: Keys, version: int, tensors: Mapping[str, Tensor], skipped
         if name not in tensors or not _ROTATABLE.fullmatch(name):
             cause = "which cannot be rotated" if name in tensors else "which the file lacks"
             raise TernaryError(f"{PREFIX}.weight_names lists the tensor {name[:80]!r}, {cause}")
-    if inverse not in ([], [_EMBEDDING]):
-        raise TernaryError(f"{PREFIX}.inverse_weight_names may list only {_EMBEDDING}")
-    if (bool(inverse) and _HEAD not in tensors) != (version == 2):
-        raise TernaryError(f"{PREFIX}.version must be 2 if, and only if, a rotated {_EMBEDDING} is also the head")
+    if inverse not in ([], [EMBEDDING]):
+        raise TernaryError(f"{PREFIX}.inverse_weight_names may list only {EMBEDDING}")
+    if (bool(inverse) and HEAD not in tensors) != (version == 2):
+        raise TernaryError(f"{PREFIX}.version must be 2 if, and only if, a rotated {EMBEDDING} is also the head")
     return names + inverse
 
 

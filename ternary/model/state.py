@@ -8,8 +8,8 @@ from ternary.model.layers.base import Layer, Memory
 class SequenceState:
     """Use it only on the model's thread.
 
-    A KV cache can be cut anywhere, but a recurrent state falls back to a checkpoint. So after `rewind`, `tokens` may
-    be shorter than was asked, and the caller feeds the rest again.
+    A KV cache can be cut anywhere, but a recurrent state or a sliding window falls back to a mark. So after
+    `rewind`, `tokens` may be shorter than was asked, and the caller feeds the rest again.
     """
 
     def __init__(self, memories: Mapping[Layer, Memory]) -> None:

@@ -1,20 +1,24 @@
 """Which of a file's tensors holds each matrix of the graph. A tensor that is missing, spare or misshapen is refused."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ggufio import Codes, GGUFFile, Tensor
+from ggufio.types import round_up
 from ternary.errors import TernaryError
+from ternary.kernels.experts import STACK_ROWS
 from ternary.kernels.layout import Rotation
-from ternary.model.config import EMBEDDING, HEAD, Config
+from ternary.model.config import Config
 from ternary.model.layers.base import Shapes
-from ternary.model.rope import ROPE_FACTORS
+from ternary.model.names import EMBEDDING, HEAD
+from ternary.model.rope import ROPE_TENSORS
 
 
 @dataclass(frozen=True)
 class StoredMatrix:
-    """The rows of a tensor, or some of those of a merged one."""
+    """The rows of a tensor, some of those of a merged one, or a stack of experts as one tall matrix."""
 
     name: str  # in the graph
     tensor: Tensor
@@ -22,23 +26,36 @@ class StoredMatrix:
     shape: tuple[int, ...]
     scale: Tensor | None  # multiplies its output
     rotation: Rotation | None  # of its input
+    share: float = 1  # how much of it one token needs
 
     def codes(self, start: int, stop: int) -> Codes:
-        return self.tensor.codes(self.first + start, self.first + stop)
+        if self.shape[0] <= self._tensor_rows:
+            return self.tensor.codes(self.first + start, self.first + stop)
+        # The rows that pad an expert repeat its last one.
+        experts, rows, _ = self.tensor.shape
+        expert, row = np.divmod(np.arange(start, stop), self.shape[0] // experts)
+        wanted = expert * rows + np.minimum(row, rows - 1)
+        (codes, scales, mins), picks = self.tensor.codes(wanted[0], wanted[-1] + 1), wanted - wanted[0]
+        return Codes(codes[picks], scales[picks], None if mins is None else mins[picks])
 
     def floats(self, start: int, stop: int) -> np.ndarray:
         return self.tensor.floats(self.first + start, self.first + stop)
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.nbytes * self.shape[0] // self.tensor.shape[0]
+        return self.tensor.nbytes * self.shape[0] // self._tensor_rows
+
+    @property
+    def _tensor_rows(self) -> int:
+        return math.prod(self.tensor.shape[:-1])
 
 
 def find_matrices(file: GGUFFile, config: Config) -> list[StoredMatrix]:
-    """In the order that a pass reads them, so the head is last."""
+    """In the order that a pass reads them, so the head is last. An embedding model has none."""
     table = (config.vocabulary, config.width)
     needed: Shapes = {EMBEDDING: table}
-    places: list[tuple[str, str, int, tuple[int, ...]]] = []  # the matrix, its tensor, its first row, its shape
+    # The matrix, its tensor, its first row, its shape, and the share of it that a token reads.
+    places: list[tuple[str, str, int, tuple[int, ...], float]] = []
     for prefix, layer in config.layers():
         holders = {
             part: merged
@@ -46,29 +63,34 @@ def find_matrices(file: GGUFFile, config: Config) -> list[StoredMatrix]:
             for part in parts
             if f"{prefix}{merged}.weight" in file.tensors
         }
-        for name, (rows, columns) in layer.matrices().items():
+        for name, shape in layer.matrices().items():
             holder = f"{prefix}{holders.get(name, name)}.weight"
             first = needed.get(holder, (0,))[0]
-            needed[holder] = (first + rows, columns)
-            places.append((f"{prefix}{name}.weight", holder, first, (rows, columns)))
+            needed[holder] = (first + shape[0], *shape[1:])
+            places.append((f"{prefix}{name}.weight", holder, first, shape, layer.share_read(name)))
     scales: Shapes = {_scale_name(name): (1,) for name in (*needed, HEAD) if name != EMBEDDING}
     _check_tensors(file, config, needed | config.parameter_shapes(), scales | {HEAD: table})
-    found = [
+    if config.generates:
+        places.append((HEAD, HEAD if HEAD in file.tensors else EMBEDDING, 0, table, 1))
+    return [
         StoredMatrix(
             name,
             file.tensors[holder],
             first,
-            shape,
-            file.tensors.get(_scale_name(holder)),
+            _as_matrix(shape, file.tensors[holder]),
+            file.tensors.get(_scale_name(HEAD if name == HEAD else holder)),
             config.rotations.get(holder),
+            share,
         )
-        for name, holder, first, shape in places
+        for name, holder, first, shape, share in places
     ]
-    head = file.tensors[HEAD if HEAD in file.tensors else EMBEDDING]
-    return [
-        *found,
-        StoredMatrix(HEAD, head, 0, table, file.tensors.get(_scale_name(HEAD)), config.rotations.get(head.name)),
-    ]
+
+
+def _as_matrix(shape: tuple[int, ...], tensor: Tensor) -> tuple[int, ...]:
+    if len(shape) == 2:
+        return shape
+    experts, rows, columns = shape
+    return experts * (round_up(rows, STACK_ROWS) if tensor.type.levels else rows), columns
 
 
 def _scale_name(matrix: str) -> str:
@@ -78,7 +100,7 @@ def _scale_name(matrix: str) -> str:
 def _check_tensors(file: GGUFFile, config: Config, needed: Shapes, optional: Shapes) -> None:
     known = needed | optional
     for name, tensor in file.tensors.items():
-        if name == ROPE_FACTORS or name.startswith(config.draft_prefixes):
+        if name in ROPE_TENSORS or name.startswith(config.draft_prefixes):
             continue
         if name not in known:
             raise TernaryError(f"the {config.name} graph does not use the file's tensor {name!r}")

@@ -17,6 +17,14 @@ _LLAMA3 = (
 _QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", r"\p{N}")
 _QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _FALCON = (r"[\p{P}$+<=>^~|`]+|[^\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]|[^0-9]+")
+_CJK = "\u4e00-\u9fa5\u3040-\u30ff"  # ideographs and kana
+_DEEPSEEK3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# What that leaves between its matches are words too: digits and control characters, short of one that starts a word.
+_LEFT_OVER = r"(?:[^\p{L}\p{M}\p{P}\p{S}\s](?![\p{L}\p{M}]))++"
+_HUNYUAN_DENSE = (r"\p{N}{1,3}|\P{N}+", f"[{_CJK}]+|[^{_CJK}]+", f"{_DEEPSEEK3}|{_LEFT_OVER}")
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ _FAMILIES = {
     "gpt-2 olmo mpt phi-2 jais trillion exaone4 gigachat a.x-4.0 mellum granite-docling "
     "jina-es jina-de jina-v2-es jina-v2-de modern-bert": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((r"\p{N}|\P{N}+", _GPT2)),
+    "hunyuan-dense": PreTokenizer(_HUNYUAN_DENSE),
     "falcon3 falcon_e": PreTokenizer(_FALCON),
 }
 PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _FAMILIES.items() for name in names.split()}

@@ -7,13 +7,14 @@ kernel, which does the same arithmetic.
 
 from typing import Any
 
+from ternary.kernels.attention_records import BATCH, PARTIAL_HEADER, SPAN, SPAN_QUERIES, partial_bytes
 from ternary.kernels.isa import Isa
 from ternary.kernels.kv_layout import KEY_CHUNK, HeadLayout, padded_head
-from ternary.kernels.records import BATCH, MAX_HEADS, PARTIAL_HEADER, SPAN, SPAN_QUERIES, partial_bytes
+from ternary.kernels.records import MAX_HEADS
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.merge import merge_into, stored_partial, write_head
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.spans import cached_head
+from ternary.kernels.source.spans import cached_head, first_chunk, first_seen
 from ternary.kernels.source.values import F32, I32, Value, Variable
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_item
@@ -40,13 +41,20 @@ def _product(e: Emitter, left: list[Value], halves: Value, depth: Value | int, o
             e.store(out + panel * isa.vector_bytes, total.value)
 
 
-def _softmax(e: Emitter, scores: list[Value], visible: list[Value], width: Value, partials: list[Value]) -> None:
-    """Turn scores into weights relative to their peak, with exact zeros for the keys that a query may not see."""
+def _softmax(
+    e: Emitter, scores: list[Value], passed: list[Value], visible: list[Value], width: Value, partials: list[Value]
+) -> None:
+    """Turn scores into weights relative to their peak, with exact zeros for the keys that a query may not see.
+
+    It sees the first `visible` keys, less those that a window, if there is one, has `passed`.
+    """
     lanes, size = e.isa.lanes, e.isa.vector_bytes
     vectors = (width + lanes - 1) // lanes
 
     def seen(query: int, index: Value) -> Value:
-        return e.vector(I32, range(lanes)) + (index * lanes).to(I32) < visible[query].to(I32)
+        keys = e.vector(I32, range(lanes)) + (index * lanes).to(I32)
+        earlier = keys < visible[query].to(I32)
+        return earlier & (keys >= passed[query].to(I32)) if passed else earlier
 
     highest = [Variable(e.full(F32, -3e38)) for _ in scores]
     for index in e.range(vectors):
@@ -67,7 +75,7 @@ def _softmax(e: Emitter, scores: list[Value], visible: list[Value], width: Value
         e.store(partial + 4, total.value.reduce())
 
 
-def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
+def build(isa: Isa, head_size: int, gated: bool, window: int) -> Kernel:
     tile, padded, partial_size = isa.tile, padded_head(head_size), partial_bytes(head_size)
     layout, scratch = HeadLayout(head_size, tile), Scratch()
     scores_at, spare_at = scratch.take(_QUERIES * _SCORE_BYTES), scratch.take(_QUERIES * partial_size)
@@ -87,12 +95,15 @@ def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
         def head(query: Value) -> Value:
             return kv_head * group + query % group
 
+        def position(query: Value) -> Value:
+            return piece.position + query // group
+
         for offset in e.range(piece.stop_chunk - piece.first_chunk):
             chunk = piece.first_chunk + offset
             cached = cached_head(e, a, piece, chunk, kv_head, head_size)
 
             def visible(query: Value, chunk: Value = chunk) -> Value:
-                return (piece.position + query // group + 1 - chunk * KEY_CHUNK).at_most(KEY_CHUNK)
+                return (position(query) + 1 - chunk * KEY_CHUNK).at_most(KEY_CHUNK)
 
             for tile_index in e.range((count + _QUERIES - 1) // _QUERIES):
                 first = tile_index * _QUERIES
@@ -102,20 +113,24 @@ def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
                 partials = [
                     split.choose(
                         stored_partial(a, row(query), head(query), chunk, head_size),
-                        chunk.equals(0).choose(states + query * partial_size, spare + slot * partial_size),
+                        chunk.equals(first_chunk(e, position(query), window)).choose(
+                            states + query * partial_size, spare + slot * partial_size
+                        ),
                     )
                     for slot, query in enumerate(queries)
                 ]
                 for part in e.range((width + tile - 1) // tile):
                     outs = [score + part * (4 * tile) for score in scores]
                     _product(e, sources, cached + layout.key(part * tile, 0), head_size, outs)
-                _softmax(e, scores, [visible(query) for query in queries], width, partials)
+                passed = [first_seen(e, position(query), window) - chunk * KEY_CHUNK for query in queries if window]
+                _softmax(e, scores, passed, [visible(query) for query in queries], width, partials)
                 for part in e.range(-(-head_size // tile)):
                     outs = [partial + PARTIAL_HEADER + part * (4 * tile) for partial in partials]
                     _product(e, scores, cached + layout.value(0, part * tile), width, outs)
                 with e.when(batch.split.equals(0) & (chunk > 0)):
                     for slot in e.range((count - first).at_most(_QUERIES)):
-                        with e.when(visible(first + slot) > 0):
+                        is_later = chunk > first_chunk(e, position(first + slot), window)
+                        with e.when(is_later & (visible(first + slot) > 0)):
                             merge_into(
                                 e, states + (first + slot) * partial_size, spare + slot * partial_size, head_size
                             )

@@ -20,6 +20,11 @@ def silu(e: Emitter, x: Value) -> Value:
     return x / (1.0 + e.exp2(x * -_LOG2_E))
 
 
+def gelu(e: Emitter, x: Value) -> Value:
+    """The tanh form, since (1 + tanh(y)) / 2 is sigmoid(2y)."""
+    return x * sigmoid(e, x * (1.0 + x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
 def softplus(e: Emitter, x: Value) -> Value:
     """max(x, 0) + log(1 + y) with y = exp(-|x|), which cannot overflow. log(1 + y) is 2 atanh(y / (2 + y))."""
     y = e.exp2(x.magnitude() * -_LOG2_E)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from ternary.kernels.attention_records import BATCH, PARTIAL_HEADER, SPLIT_TOKENS, partial_bytes
 from ternary.kernels.isa import Isa
 from ternary.kernels.kv_layout import KEY_CHUNK
-from ternary.kernels.records import BATCH, PARTIAL_HEADER, SPLIT_TOKENS, partial_bytes
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.functions import sigmoid
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.spans import query_at, span_at, span_count
+from ternary.kernels.source.spans import first_chunk, query_at, span_at, span_count
 from ternary.kernels.source.values import F32, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour
@@ -49,15 +49,15 @@ def write_head(e: Emitter, a: Record, state: Value, row: Value, head: Value, hea
         e.store(out + 4 * start, value, head_size - start)
 
 
-def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
+def build(isa: Isa, head_size: int, gated: bool, window: int) -> Kernel:
     @inline
     def merge_head(e: Emitter, a: Record, index: Value, head: Value) -> None:
         span = span_at(e, a, index)
         for token in e.range(span.count):
-            row = span.row + token
-            state = stored_partial(a, row, head, 0, head_size)
-            for chunk in e.range((span.position + token) // KEY_CHUNK):
-                merge_into(e, state, stored_partial(a, row, head, chunk + 1, head_size), head_size)
+            row, first = span.row + token, first_chunk(e, span.position + token, window)
+            state = stored_partial(a, row, head, first, head_size)
+            for offset in e.range((span.position + token) // KEY_CHUNK - first):
+                merge_into(e, state, stored_partial(a, row, head, first + offset + 1, head_size), head_size)
             write_head(e, a, state, row, head, head_size, gated)
 
     def merge(a: Any, thread: Any) -> None:

@@ -1,13 +1,14 @@
-"""RMSNorm of each token's row."""
+"""RMSNorm of each token's row, stored or added to the output."""
 
 from typing import Any
 
 from ternary.kernels.isa import Isa
+from ternary.kernels.records import MAX_WIDTH
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.values import F32, Value, Variable
+from ternary.kernels.source.values import F32, I32, Value, Variable
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel, claim_neighbour
+from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
 _CHAINS = 4
 
@@ -32,10 +33,26 @@ def rms_norm(e: Emitter, a: Record, source: Value, out: Value) -> None:
     emit_rms_norm(e, source, a.norm, a.columns, a.epsilon, out)
 
 
-def build(isa: Isa) -> Kernel:
+def add_to_row(e: Emitter, out: Value, values: Value, columns_left: Value) -> None:
+    """The row's padding stays zero even if the values are not finite, since later passes read it."""
+    inside = e.vector(I32, range(e.isa.lanes)) < columns_left.to(I32)
+    e.store(out, e.load(F32, out) + inside.choose(values, 0.0))
+
+
+def build(isa: Isa, adds: bool = False) -> Kernel:
+    normalized_at = Scratch().take(4 * MAX_WIDTH)
+
+    @inline
+    def normalize_row(e: Emitter, a: Record, token: Value, work: Value) -> None:
+        out, normalized = a.out + token * a.out_stride, work + normalized_at
+        emit_rms_norm(e, a.input + token * a.input_stride, a.norm, a.columns, a.epsilon, normalized if adds else out)
+        if adds:
+            for index in e.range((a.columns + isa.lanes - 1) // isa.lanes):
+                offset = index * isa.vector_bytes
+                add_to_row(e, out + offset, e.load(F32, normalized + offset), a.columns - index * isa.lanes)
+
     def normalize(a: Any, thread: Any) -> None:
         while claim_neighbour(thread, a.tokens):
-            token = thread.item
-            rms_norm(a, a.input + token * a.input_stride, a.out + token * a.out_stride)
+            normalize_row(a, thread.item, thread.work)
 
     return normalize

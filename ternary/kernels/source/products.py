@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ternary.kernels import triples
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.records import SEGMENT, Combine
-from ternary.kernels.source.functions import silu
+from ternary.kernels.source.functions import gelu, silu
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import F32, I8, I16, I32, Value
 from ternary.kernels.source.vector import Emitter
@@ -81,6 +81,8 @@ def emit_output(e: Emitter, combine: Value, out: Value, product: Value, rows_lef
     with e.when(combine.equals(int(Combine.RELU2_GATE))):
         gate = e.load(F32, out).at_least(0.0)
         e.store(out, gate * gate * product)
+    with e.when(combine.equals(int(Combine.GELU_GATE))):
+        e.store(out, gelu(e, e.load(F32, out)) * product)
 
 
 def write_tile(

@@ -1,4 +1,4 @@
-"""RoPE, after optional per-head norms: queries into a padded buffer, keys and values into the float16 cache."""
+"""RoPE and optional per-head norms: queries into a padded buffer, keys and values into the float16 cache."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,26 +14,32 @@ from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
 
-def build(isa: Isa, head_size: int, gated: bool) -> Kernel:
+def build(isa: Isa, head_size: int, gated: bool, norms_last: bool) -> Kernel:
     layout, padded = HeadLayout(head_size, isa.tile), padded_head(head_size)
     starts = range(0, head_size, isa.lanes)
     scratch = Scratch()
     framed = scratch.take(12 * padded)  # a head between zeros
     halves = scratch.take(2 * padded)
 
-    def turned(e: Emitter, a: Record, source: Value, norm: Value, row: Value, work: Value) -> Iterator[Value]:
+    def turn(e: Emitter, a: Record, head: Value, row: Value) -> Iterator[Value]:
         """Each dimension takes its partner from above or from below; the table has a zero for the other side."""
-        head = work + framed + 4 * padded
-        for start in starts:
-            e.store(head + 4 * start, e.load_floats("F32", source + 4 * start, head_size - start))
-        with e.when(norm > 0):
-            emit_rms_norm(e, head, norm, e.constant(I64, head_size), a.epsilon, head)
         angles, distance = a.angles + row * (12 * padded), a.pair_distance * 4
         for start in starts:
             here = head + 4 * start
             cosine, from_above, from_below = (e.load(F32, angles + 4 * (part * padded + start)) for part in range(3))
             partner = e.load(F32, here + distance) * from_above + e.load(F32, here - distance) * from_below
             yield e.load(F32, here) * cosine + partner
+
+    def turned(e: Emitter, a: Record, source: Value, norm: Value, row: Value, work: Value) -> Iterator[Value]:
+        head = work + framed + 4 * padded
+        for start in starts:
+            e.store(head + 4 * start, e.load_floats("F32", source + 4 * start, head_size - start))
+        if norms_last:
+            for start, value in zip(starts, list(turn(e, a, head, row)), strict=True):
+                e.store(head + 4 * start, value)
+        with e.when(norm > 0):
+            emit_rms_norm(e, head, norm, e.constant(I64, head_size), a.epsilon, head)
+        return (e.load(F32, head + 4 * start) for start in starts) if norms_last else turn(e, a, head, row)
 
     @inline
     def store_span(e: Emitter, a: Record, index: Value, kv_head: Value, work: Value) -> None:

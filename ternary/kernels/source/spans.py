@@ -1,7 +1,7 @@
 """How the attention kernels find their tokens, and those tokens' keys and values."""
 
-from ternary.kernels.kv_layout import head_bytes
-from ternary.kernels.records import BATCH, SPAN
+from ternary.kernels.attention_records import BATCH, SPAN
+from ternary.kernels.kv_layout import KEY_CHUNK, head_bytes
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import I64, Value
@@ -22,4 +22,13 @@ def query_at(a: Record, row: Value, head: Value, head_size: int, gated: bool) ->
 
 
 def cached_head(e: Emitter, a: Record, span: Record, chunk: Value, kv_head: Value, head_size: int) -> Value:
-    return e.scalar(I64, span.chunks + 8 * chunk) + (a.layer * a.kv_heads + kv_head) * head_bytes(head_size)
+    return e.scalar(I64, span.chunks + 8 * chunk) + a.layer * span.layer_bytes + kv_head * head_bytes(head_size)
+
+
+def first_seen(e: Emitter, position: Value, window: int) -> Value:
+    """The earliest position that a token attends to."""
+    return (position + (1 - window)).at_least(0) if window else e.constant(I64, 0)
+
+
+def first_chunk(e: Emitter, position: Value, window: int) -> Value:
+    return first_seen(e, position, window) // KEY_CHUNK

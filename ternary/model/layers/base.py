@@ -29,7 +29,7 @@ class BlockWeights:
     def parameter(self, name: str) -> np.ndarray:
         return self.parameters[self.prefix + name]
 
-    def norm(self, name: str) -> Norm | None:
+    def norm(self, name: str | None) -> Norm | None:
         """None if the architecture has no such norm."""
         weight = self.parameters.get(f"{self.prefix}{name}.weight")
         return None if weight is None else Norm(weight, self.epsilon)
@@ -78,7 +78,11 @@ class Layer(ABC):
 
     @abstractmethod
     def matrices(self) -> Shapes:
-        """[rows, columns], in the order that a pass reads them. The names lack `.weight`."""
+        """[rows, columns] or [experts, rows, columns], in the order that a pass reads them. Names lack `.weight`."""
+
+    def share_read(self, matrix: str) -> float:
+        """How much of a matrix one token needs."""
+        return 1
 
     @abstractmethod
     def parameters(self) -> Shapes:
@@ -94,6 +98,10 @@ class Layer(ABC):
 
     def new_memory(self, work: Any, count: int) -> Memory | None:
         return None
+
+    def new_passing_memory(self, work: Any, count: int) -> Memory | None:
+        """For sequences that begin and end within one pass."""
+        return self.new_memory(work, count)
 
     def memory_bytes(self, count: int, positions: int) -> int:
         """For one sequence."""

@@ -20,8 +20,10 @@ from ternary.errors import ModelError, TernaryError
 from ternary.kernels import memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import DenseMatrix, Matrix
+from ternary.kernels.linear import scaled
 from ternary.kernels.records import CACHE_LINE
-from ternary.model.config import EMBEDDING, FINAL_NORM, HEAD, Config
+from ternary.model.config import Config
+from ternary.model.names import EMBEDDING, FINAL_NORM, HEAD
 from ternary.model.tensors import StoredMatrix, find_matrices
 from ternary.model.weights import floats, repack, screen
 from ternary.model.weights import image as images
@@ -42,16 +44,18 @@ class Weights:
     file: GGUFFile  # the embedding, and the rows of a screened float head, are read from it as they are needed
     matrices: dict[str, Matrix]  # of the blocks
     parameters: dict[str, np.ndarray]
-    head: Matrix
+    head: Matrix | None  # an embedding model has none
+    head_scale: float  # multiplies the head's input
     screen: Screen | None
     unread_head: StoredMatrix | None
+    block_bytes_per_token: int  # a token reads only its own experts
 
     def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
         with self.reading_file():
             out[: len(tokens)] = self.file.tensors[EMBEDDING].take(tokens)
 
     def read_whole_head(self) -> None:
-        if self.unread_head:
+        if self.unread_head and self.head:
             with self.reading_file():
                 floats.fill(self.unread_head, self.head.data)
             self.unread_head = None
@@ -71,7 +75,7 @@ class Weights:
     def bytes_per_token(self) -> int:
         """What generating one token reads, apart from the sequence's state and the head's rescored rows."""
         head = self.screen.matrix if self.screen else self.head
-        return head.nbytes + sum(matrix.nbytes for matrix in self.matrices.values())
+        return (head.nbytes if head else 0) + self.block_bytes_per_token
 
 
 def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_head: bool) -> Weights:
@@ -82,13 +86,12 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
     threads = min(threads, _MOST_THREADS)
 
     def load(source: StoredMatrix, image: Image) -> Matrix:
-        factor = source.scale.floats()[0] if source.scale else None
+        factor = float(source.scale.floats()[0]) if source.scale else 1.0
         if source.tensor.type.levels:
             packed = repack.stored_matrix(image, source.name, isa)
-            row_scales = packed.row_scales if factor is None else packed.row_scales * factor
-            return dataclasses.replace(packed, row_scales=row_scales, rotation=source.rotation)
+            return scaled(dataclasses.replace(packed, rotation=source.rotation), factor)
         dense = floats.leave_in_file(head) if source is head and screened else floats.read_matrix(source, executor)
-        return dataclasses.replace(dense, scale=1.0 if factor is None else float(factor), rotation=source.rotation)
+        return scaled(dataclasses.replace(dense, rotation=source.rotation), factor)
 
     with _executor(threads) as executor:
         choices = (
@@ -107,14 +110,16 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
                 images.save(image, key)
         matrices = {source.name: load(source, image) for source in stored}
     file.check_unchanged()
-    head_matrix = matrices.pop(HEAD)
+    head_matrix = matrices.pop(HEAD, None)
     return Weights(
         file=file,
         matrices=matrices,
         parameters=parameters,
         head=head_matrix,
+        head_scale=config.head_scale,
         screen=screen.stored_screen(image, final_norm, isa) if screened else None,
         unread_head=head if isinstance(head_matrix, DenseMatrix) and head_matrix.file >= 0 else None,
+        block_bytes_per_token=sum(int(matrices[m.name].nbytes * m.share) for m in stored if m.name != HEAD),
     )
 
 
@@ -135,7 +140,9 @@ def check_weights(file: GGUFFile, config: Config) -> None:
 
 def _is_blank(tensor: Tensor) -> bool:
     """Only for norms and whole-matrix scales, where zeros are never meant."""
-    if not tensor.name.endswith(("norm.weight", ".scale")) and (tensor.type.group or not tensor.type.levels):
+    if not tensor.name.endswith(("norm.weight", "norm_in.weight", ".scale")) and (
+        tensor.type.group or not tensor.type.levels
+    ):
         return False
     size = min(tensor.nbytes, 1024)
     return not (tensor.read(0, size).any() or tensor.read(tensor.nbytes - size, size).any())
@@ -156,7 +163,8 @@ def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
 
 
 def _worth_screening(head: StoredMatrix) -> bool:
-    if head.scale or head.rotation:
+    """Of the last matrix, which in an embedding model is not a head."""
+    if head.name != HEAD or head.scale or head.rotation:
         return False
     if levels := head.tensor.type.levels:  # rescored by the tile, which pays only if it is large and has many bits
         return levels >= 64 and head.nbytes >= 8 * SCREEN_FROM_BYTES
