@@ -122,7 +122,7 @@ def test_a_screened_head_has_the_logit_scale(tmp_path, screen_small_heads):
 
 def test_keys_that_stand_for_others(tmp_path):
     """An old MiniCPM file has no scales, and a Hunyuan file may leave its NTK factor out of the base."""
-    scales = {"embedding_scale": 12.0, "residual_scale": 1.4 / 2**0.5, "logit_scale": 256 / 96}
+    scales = {"embedding_scale": 12.0, "residual_scale": 1.4 / 2**0.5, "logit_scale": 96 / 256}
     stretched = {"rope.freq_base": 1e4 * 50 ** (24 / 22)}
     for name, *both in [("minicpm", {}, scales), ("hunyuan-dense", {"rope.scaling.alpha": 50.0}, stretched)]:
         paths = [random_model(tmp_path / f"{name}{n}.gguf", name, keys=keys, **FLOATS) for n, keys in enumerate(both)]

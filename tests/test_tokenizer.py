@@ -160,6 +160,7 @@ def test_llama3_vocabulary_is_recognised(shared):
         ("gpt-2", ["It", "'", "S", " 1234", " (", "ok", ").", "\n"]),
         ("olmo", ["It", "'", "S", " 1234", " (", "ok", ").", "\n"]),
         ("smollm", ["It", "'", "S", " ", "1", "2", "3", "4", " (", "ok", ").", "\n"]),
+        ("hunyuan-dense", ["It", "'S", " ", "123", "4", " (", "ok", ").\n"]),
         ("falcon3", ["It", "'", "S", " ", "1", "2", "3", "4", " ", "(", "ok", ").", "\n"]),
         ("falcon_e", ["It", "'", "S", " ", "1", "2", "3", "4", " ", "(", "ok", ").", "\n"]),
     ],
@@ -174,6 +175,23 @@ def test_only_llama3_takes_whole_words():
     tokens = ["a", "b", "c", "ab", "abc"]
     assert small_bpe(tokens, ["a b"], "llama-bpe").encode("abc") == [4]
     assert small_bpe(tokens, ["a b"], "smaug-bpe").encode("abc") == [3, 2]
+
+
+def test_hunyuan_cuts_at_numbers_and_at_cjk_and_loses_nothing():
+    """The words are those of Hugging Face `tokenizers`."""
+    words = ["a", " ", "你好かな", "한글", ".com", " ", "202", "4", "年", "\0\x01", "\x02b", " ", " $+\n", "\u200d"]
+    assert list(PRE_TOKENIZERS["hunyuan-dense"].split("".join(words))) == words
+
+
+def test_user_defined_runs_of_space_marks_stand_for_spaces():
+    """As Gemma's do, in Microsoft's embedding model. The longest wins, even over a word's own space."""
+    plain = changed(SPM, add_space_prefix=False)
+    assert "▁▁▁" not in plain["tokenizer.ggml.tokens"]
+    tokenizer = Tokenizer(with_tokens(plain, ["▁▁▁", "▁▁▁▁▁"], 4))
+    three, five, (a,) = len(tokenizer) - 2, len(tokenizer) - 1, tokenizer.encode("a", add_bos=False)
+    text = "a" + " " * 8 + "a" + " " * 3 + "a"
+    assert tokenizer.encode(text, add_bos=False) == [a, five, three, a, three, a]
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_qwen35_keeps_marks_with_their_letters():

@@ -67,12 +67,12 @@ def _hunyuan_dense(model: Outline) -> Graph:
 
 
 def _minicpm(model: Outline) -> Graph:
-    """The defaults are those that llama.cpp gives to files from before these keys."""
+    """Files from before these keys get the first MiniCPM's scales."""
     keys = model.keys
     scale = keys.real("residual_scale", 1.4 / model.blocks**0.5)
     attention = model.attention(Branch("attn_norm", scale=scale), adjacent_rope=True)
     blocks: list[Block] = [(attention, model.feed_forward(Branch("ffn_norm", scale=scale)))] * model.blocks
-    return Graph(blocks, keys.real("embedding_scale", 12.0), 1 / keys.real("logit_scale", 256 / model.width))
+    return Graph(blocks, keys.real("embedding_scale", 12.0), 1 / keys.real("logit_scale", model.width / 256))
 
 
 def _maple(model: Outline) -> Graph:

@@ -28,6 +28,11 @@ class SentencePieceModel:
         # The library gets only the pieces that plain text may turn into, so it numbers them its own way.
         normal = {vocabulary.text(token).encode(): token for token in vocabulary.of_type(TokenType.NORMAL)}
         pieces = [(text, token, TokenType.NORMAL) for text, token in normal.items() if _is_text_piece(text)]
+        # A user-defined token with space marks, such as Gemma's indents, stands for spaces and is matched among them.
+        marked = {vocabulary.text(token).encode(): token for token in vocabulary.of_type(TokenType.USER_DEFINED)}
+        marked = {text: token for text, token in marked.items() if _SPACE_MARK in text and text not in normal}
+        vocabulary.types[list(marked.values())] = TokenType.NORMAL
+        pieces += [(text, token, TokenType.USER_DEFINED) for text, token in marked.items() if _is_text_piece(text)]
         self._texts = [text for text, _, _ in pieces]
         self._byte_fallback = byte_fallback = all(text in vocabulary.ids for text in _BYTE_OF)
         if byte_fallback:
