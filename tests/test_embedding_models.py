@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import DATA, DEMO
+from conftest import DATA, DEMO, ROOT
 from model_files import random_embedder, random_matrix, random_model, rewritten, tensor
 from reference import Reference
 
@@ -102,3 +102,13 @@ def test_a_missing_norm_is_refused(tmp_path):
     source, name = random_embedder(tmp_path / "source.gguf", "qwen3", **FLOATS), "blk.1.attn_k_norm_in.weight"
     with pytest.raises(TernaryError, match=name):
         LLM(rewritten(source, tmp_path / "model.gguf", without=[name]))
+
+
+def test_the_comparison_with_the_published_vector(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import published
+
+    assert not published.compare_vector(str(DEMO)) and "DIFFERS" in capsys.readouterr().out
+    with LLM(DEMO, n_threads=1) as llm:
+        monkeypatch.setattr(published, "VECTOR", llm.embed(published.QUERY)[:7].tolist())
+    assert published.compare_vector(str(DEMO))

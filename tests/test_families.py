@@ -60,10 +60,10 @@ def test_the_published_types(tmp_path, name, kind):
     "shape",
     [
         {"types": ["TQ2_0", "TQ1_0"], "units": 256},
-        {"types": ["I2_S"], "width": 96, "units": 36, "experts": 32, "used": 8},
+        {"types": ["F32", "F16"], "width": 96, "units": 36, "experts": 70, "used": 1},
         {"types": ["Q8_0", "F16"], "width": 96, "units": 96, "experts": 2, "used": 2},
     ],
-    ids=["published types", "experts that fill no tile", "mixed types, all used"],
+    ids=["published types", "floats, one used", "mixed types, all used"],
 )
 def test_experts_of_any_shape_and_type(tmp_path, shape):
     path = random_maple(tmp_path / "model.gguf", layers=2, **shape)
@@ -71,8 +71,11 @@ def test_experts_of_any_shape_and_type(tmp_path, shape):
 
 
 def test_experts_and_windows_on_every_path(each_isa, tmp_path):
-    path = random_maple(tmp_path / "model.gguf", **FLOATS)
-    assert error(logits(path), Reference(path).logits(IDS)) < FLOAT_ERROR
+    """These experts fill no tile, and have enough tokens for the table kernels."""
+    path = random_maple(tmp_path / "model.gguf", width=96, units=36, experts=32, used=8, types=["I2_S"], layers=2)
+    got = logits(path)
+    assert error(got, Reference(path).logits(IDS)) < INT8_ERROR
+    assert np.array_equal(logits(path, IDS[:3]), got[:3])
 
 
 def test_a_token_reads_only_its_experts(tmp_path):

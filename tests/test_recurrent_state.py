@@ -49,6 +49,17 @@ def fresh(llm, ids):
     )
 
 
+def step_back(state, source, count):
+    wanted = source.tokens[: max(0, len(source.tokens) - count)]
+    state.fork(source, len(wanted))
+    assert state.tokens == wanted[: len(state.tokens)]
+
+
+def assert_as_fresh(llm, states):
+    together = forward(llm, *(Feed(state, [5, 9], 1) for state in states))
+    assert np.array_equal(together, [fresh(llm, state.tokens)[-1] for state in states])
+
+
 def outcome(result):
     return result.tokens, result.logprobs
 
@@ -91,12 +102,8 @@ def test_a_state_goes_on_as_a_fresh_one_would_whatever_it_has_been_through(llm, 
             state.rewind(kept := len(state.tokens) - min(first, second))
             assert len(state.tokens) == kept
         else:
-            source = state if action == "rewind" else other
-            wanted = source.tokens[: max(0, len(source.tokens) - first)]
-            state.fork(source, len(wanted))
-            assert state.tokens == wanted[: len(state.tokens)]
-    together = forward(llm, *(Feed(state, [5, 9], 1) for state in states))
-    assert np.array_equal(together, [fresh(llm, state.tokens)[-1] for state in states])
+            step_back(state, state if action == "rewind" else other, first)
+    assert_as_fresh(llm, states)
 
 
 def test_batches_drafts_and_reuse_do_not_change_a_result(path, llm, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from model_files import random_maple
-from test_recurrent_state import forward, fresh, outcome
+from test_recurrent_state import assert_as_fresh, forward, fresh, outcome, step_back
 
 from ternary import LLM
 from ternary.model.graph import Feed
@@ -74,12 +74,8 @@ def test_a_state_goes_on_as_a_fresh_one_would_whatever_it_has_been_through(llm, 
             state.rewind(kept := len(state.tokens) - min(first, second))
             assert len(state.tokens) == kept
         else:
-            source = state if action == "rewind" else other
-            wanted = source.tokens[: max(0, len(source.tokens) - first)]
-            state.fork(source, len(wanted))
-            assert state.tokens == wanted[: len(state.tokens)]
-    together = forward(llm, *(Feed(state, [5, 9], 1) for state in states))
-    assert np.array_equal(together, [fresh(llm, state.tokens)[-1] for state in states])
+            step_back(state, state if action == "rewind" else other, first)
+    assert_as_fresh(llm, states)
 
 
 def test_batches_drafts_and_reuse_do_not_change_a_result(path, llm, monkeypatch):
