@@ -13,6 +13,7 @@ function element(tag, properties, ...children) {
 const FENCE = /^( *)(`{3,}|~{3,}(?!~))([^`]*)$/;
 const HEADING = /^#{1,6} /;
 const INLINE = /((?<!`)`[^`]+`(?!`)|(?<![\w*)\]])\*\*[^\s*][^*]*(?<!\s)\*\*(?!\w))/;
+const CHARACTERS_PER_MS = 200;
 
 function appendInline(parent, text) {
   text.split(INLINE).forEach((part, index) => {
@@ -37,19 +38,36 @@ class Markdown {
   text = "";
   #line = null;
   #fence = null;
+  #unshown = "";
+  #timer = null;
 
   write(text) {
+    if (!text) return;
     this.text += text;
-    for (const piece of text.match(/[^\n]*\n|[^\n]+/g) ?? []) {
-      this.#line ??= (this.#fence?.pre ?? this.root).appendChild(element("span", { className: "line" }));
-      this.#line.append(piece);
-      if (piece.endsWith("\n")) this.endLine();
-    }
+    this.#unshown += text;
+    // Laying out a longer text takes the browser longer, so it is done less often: the model needs the CPU.
+    this.#timer ??= setTimeout(() => this.#show(), this.text.length / CHARACTERS_PER_MS);
   }
 
-  endLine() {
+  end() {
+    this.#show();
+    if (this.#line) this.#endLine();
+  }
+
+  #show() {
+    for (const piece of this.#unshown.match(/[^\n]*\n|[^\n]+/g) ?? []) {
+      this.#line ??= (this.#fence?.pre ?? this.root).appendChild(element("span", { className: "line" }));
+      if (!this.#fence) this.#line.dir = "auto";
+      this.#line.append(piece);
+      if (piece.endsWith("\n")) this.#endLine();
+    }
+    this.#unshown = "";
+    this.#timer = null;
+    follow();
+  }
+
+  #endLine() {
     const line = this.#line, fence = this.#fence;
-    if (!line) return;
     this.#line = null;
     const text = line.textContent;
     const [, indent, marks, language] = text.match(FENCE) ?? [];
@@ -63,7 +81,6 @@ class Markdown {
       line.replaceWith(codeBlock(language.trim(), this.#fence.pre));
     } else {
       line.replaceChildren();
-      line.dir = "auto";
       line.classList.toggle("heading", HEADING.test(text));
       appendInline(line, text.replace(HEADING, ""));
     }
@@ -132,16 +149,16 @@ class Reply {
   #speed = null;
 
   add({ choices: [choice], timings }) {
-    this.reasoning.write(choice?.delta?.reasoning_content ?? "");
-    this.answer.write(choice?.delta?.content ?? "");
-    if (choice?.delta?.reasoning_content) this.#fold.hidden = false;
+    this.reasoning.write(choice?.delta?.reasoning_content);
+    this.answer.write(choice?.delta?.content);
+    if (this.reasoning.text) this.#fold.hidden = false;
     if (choice?.finish_reason) this.#ending = choice;
     this.#speed = timings?.predicted_per_second ?? this.#speed;
   }
 
   end() {
-    this.reasoning.endLine();
-    this.answer.endLine();
+    this.reasoning.end();
+    this.answer.end();
     const { loop, finish_reason } = this.#ending;
     const cut = finish_reason === "length";
     if (loop) this.note(`The model fell into a loop, repeating itself${cut ? ", and the reply was cut short" : ""}.`);
@@ -188,10 +205,7 @@ async function send(text) {
     const response = await request("v1/chat/completions", { method: "POST", body: requestBody(text), signal });
     $("key-form").hidden = true;
     showModel().catch(() => {}); // the server may have been started again with another
-    for await (const chunk of chunks(response)) {
-      reply.add(chunk);
-      follow();
-    }
+    for await (const chunk of chunks(response)) reply.add(chunk);
   } catch (error) {
     failed = !signal.aborted;
     if (failed) showError(error);
@@ -202,14 +216,15 @@ async function send(text) {
   if (signal.aborted) reply.note("Stopped.");
   const content = reply.answer.text, reasoning = reply.reasoning.text;
   if (content.trim() && !failed) {
-    conversation.push({ role: "user", content: text }, { role: "assistant", content, reasoning_content: reasoning || undefined });
+    conversation.push({ role: "user", content: text });
+    conversation.push({ role: "assistant", content, reasoning_content: reasoning || undefined });
   } else {
     // The message goes back to be sent again, ahead of anything that has been typed since.
     $("message").value = [text, $("message").value].filter(Boolean).join("\n\n");
-    reply.note(`${failed ? "This reply broke off" : "The model gave no answer"}, so this turn is left out of the conversation.`);
+    const reason = failed ? "This reply broke off" : "The model gave no answer";
+    reply.note(`${reason}, so this turn is left out of the conversation.`);
     if (!content && !reasoning && (failed || signal.aborted)) [question, reply.root].forEach((part) => part.remove());
   }
-  follow();
 }
 
 function showError(error) {
