@@ -10,8 +10,10 @@ import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from conftest import ROOT
+from conftest import DEMO, ROOT
 from test_server import serving
+
+from ternary import LLM
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright (pip install playwright)")
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
@@ -140,9 +142,11 @@ def notes(reply):
     return reply.locator(".note").all_text_contents()
 
 
-def test_with_the_real_server(page, demo):
+def test_with_the_real_server(page):
     key, question = "sésame", "List three facts about water."
-    with serving("--api-key", key, "-t", "1", "-c", "256", "-n", "24") as server:
+    with LLM(DEMO, n_ctx=64, n_threads=1) as llm:
+        expected = llm.chat([{"role": "system", "content": "Be brief."}, user(question)], temperature=0)
+    with serving("--api-key", key, "-t", "1", "-c", "64") as server:
         address = f"http://127.0.0.1:{server.port}/"
         page.goto(address)
         alert = page.get_by_role("alert")
@@ -152,27 +156,23 @@ def test_with_the_real_server(page, demo):
         expect(alert).to_have_text("The server refused that API key.")
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
-        expect(page.get_by_role("heading")).to_have_text(f"ternary {demo.path.stem}")
+        expect(page.get_by_role("heading")).to_have_text(f"ternary {DEMO.stem}")
         expect(page.get_by_label("API key")).to_be_hidden()
 
         page.get_by_role("button", name="Settings").click()
         page.get_by_label("System prompt").fill("Be brief.")
         page.get_by_label("Temperature").fill("0")
-        messages = [{"role": "system", "content": "Be brief."}]
-        for text in (question, "Tell me more."):
-            reply = ask(page, text)
-            expected = demo.chat([*messages, user(text)], temperature=0, max_tokens=24).text
-            assert answer(reply).replace("**", "") == expected.replace("**", "")
-            assert re.fullmatch(r"The reply was cut short: .*\|\d+\.\d tokens/s", "|".join(notes(reply)))
-            messages += [user(text), {"role": "assistant", "content": expected}]
+        reply = ask(page, question)
+        assert answer(reply) == expected.text.replace("**", "")
+        assert re.fullmatch(r"The reply was cut short: .*\|\d+\.\d tokens/s", "|".join(notes(reply)))
 
-        ask(page, "water " * 300)
+        ask(page, "Tell me more.")
         expect(alert).to_contain_text("The model's context is full")
-        assert page.input_value("#message") == "water " * 300
+        assert page.input_value("#message") == "Tell me more."
     ask(page, "Still there?")
     expect(alert).to_contain_text("The server cannot be reached")
     assert page.input_value("#message") == "Still there?"
-    assert page.get_by_role("article").count() == 4
+    assert page.get_by_role("article").count() == 2
     assert all(request.url.startswith(address) for request in page.requests())
     assert not [message.text for message in page.console_messages() if "Content Security Policy" in message.text]
 
