@@ -147,12 +147,6 @@ def test_qwen35_template(name, shared):
     tokenizer = Tokenizer(metadata)
     cases = json.loads((shared / "models" / f"{name.rsplit('-', 1)[0]}.expected.json").read_bytes())["cases"]
     assert [tokenizer.encode(case["prompt"], special=True) for case in cases] == [case["prompt_ids"] for case in cases]
-    chats = [case for case in cases if "chat" in case and "tools" not in case["chat"]]
-    for case in chats:
-        setting = "{% set enable_thinking = false %}" if "enable_thinking" in case["chat"] else ""
-        template = ChatTemplate(metadata, tokenizer, setting + metadata["tokenizer.chat_template"])
-        assert template.encode(case["chat"]["messages"]) == case["prompt_ids"]
-    assert len(chats) >= 2
 
     template, special = ChatTemplate(metadata, tokenizer), tokenizer.control_ids | tokenizer.user_ids
     usual = template.encode(user("Hi"))

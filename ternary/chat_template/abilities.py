@@ -38,6 +38,11 @@ class Abilities:
             return "tagged"
         return "json" if call[1] and re.search(r'"name":\s*"probe"', call[0]) else None
 
+    @property
+    def call_token(self) -> int | None:
+        """The token that opens a call, if the model was trained on one."""
+        return self._template.token_of(CALL) if self.call_syntax else None
+
     @cached_property
     def keeps_calls_without_tools(self) -> bool:
         """Falcon3's, for one, leaves out calls and results when no tools are on offer."""

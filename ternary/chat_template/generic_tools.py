@@ -7,14 +7,15 @@ from typing import Any
 from ternary.chat_template.messages import Message
 from ternary.chat_template.tags import CALL, END_CALL, END_RESULT, RESULT
 
+# It does not name the tags of a result, since small models then write those themselves.
 _INSTRUCTIONS = f"""\
 You can call these tools:
 {{tools}}
 
-To call a tool, reply in exactly this form, and then stop:
+When you need a tool, reply with only a call in this form:
 {CALL}[{{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}]{END_CALL}
-Its result will come between {RESULT} and {END_RESULT}. Once you have the result, or if no tool is needed, \
-answer in plain words."""
+When you need no tool, answer in plain words."""
+_AFTER_RESULTS = "That is what the tool returned. Use it to answer my question in plain words, unless you need another tool."
 
 Escape = Callable[[str], str]
 
@@ -31,6 +32,8 @@ def with_tools_as_text(
             content += "\n" * bool(content) + CALL + escape(_json(listed)) + END_CALL
         if role == "tool":
             content, role = f"{RESULT}\n{escape(content)}\n{END_RESULT}", "user"
+            if index + 1 == len(messages) or messages[index + 1]["role"] == "assistant":
+                content += f"\n{_AFTER_RESULTS}"
         if index and role == "user" and messages[index - 1]["role"] == "tool":
             written[-1]["parts"].append(content)
         else:

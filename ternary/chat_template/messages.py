@@ -41,6 +41,10 @@ def _checked(given: Any, where: str) -> Message:
     message = {key: value for key, value in map_strings(given, str.__str__).items() if value is not None}
     if message.get("role") == "assistant":
         message.setdefault("content", "")
+    if isinstance(parts := message.get("content"), list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise TernaryError(f"{where} has a part that is not text")
+        message["content"] = "\n".join(part["text"] for part in parts)
     for key in ("role", "content"):
         if not isinstance(message.get(key), str):
             raise TernaryError(f"{where} needs a string as its {key!r}")

@@ -26,8 +26,10 @@ class Prompter:
         """The prompt for the assistant's next turn, or for the rest of a last message that is the assistant's."""
         checked = check_messages(messages, limit)
         begun = begun_reply(checked, self.template)
-        if checked[-1]["role"] == "assistant":
-            checked[-1:] = [begun] if begun else []
+        if begun:
+            checked[-1] = begun
+        elif len(checked) > 1 and checked[-1]["role"] == "assistant":  # nothing of it is written yet
+            checked.pop()
         checked, tools = self._with_tools(checked)
         return self.template.encode(checked, tools=tools, variables=self._variables, continues=bool(begun), limit=limit)
 
@@ -50,9 +52,10 @@ class Prompter:
         return results, map_strings(self._tools, escape, "a tool")
 
     def _plain_tags(self) -> list[str]:
-        """Those that the template writes as ordinary text, so that no way of tokenizing tells a forged one apart."""
+        """Those in use that have no token of their own, so that no way of tokenizing tells a forged one apart."""
         source = self.template.source
-        written = [tag for tag in (*TOOL_TAGS, *REASONING_TAGS) if tag in source] + re.findall(r"<\|\w+\|>", source)
+        written = [tag for tag in TOOL_TAGS if tag in source] + re.findall(r"<\|\w+\|>", source)
+        written += REASONING_TAGS if self.template.reasons else ()
         return [tag for tag in written if self.template.token_of(tag) is None]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ternary.chat_template.messages import Message, Messages, check_messages, map_strings
 from ternary.chat_template.sources import NAMED_TEMPLATES, template_source
-from ternary.chat_template.tags import REASONING_TAGS
+from ternary.chat_template.tags import REASONING_TAGS, THINK
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
 from ternary.tokenizer.added_tokens import Part
@@ -41,6 +41,7 @@ class ChatTemplate:
         # Markup is the user-defined tokens that the template writes, such as <think>. Only it and the model may.
         spellings = {token: self._spell(token) for token in tokenizer.user_ids}
         self._markup = {token: text for token, text in spellings.items() if _TAG.fullmatch(text) and text in source}
+        self.reasons = THINK in spellings.values() or any(tag in source for tag in REASONING_TAGS)
         self._structure = tokenizer.control_ids.union(self._markup)
         self._tokens = {spelling: token for token in self._structure if (spelling := self._spell(token))}
         controls = [spelling for spelling, token in self._tokens.items() if token in tokenizer.control_ids]

@@ -40,7 +40,7 @@ class Generation:
             raise TernaryError("the prompt has no tokens, not even a start-of-text token, to continue from")
         if len(prompt) > context:
             raise ContextError(f"the prompt has {len(prompt)} tokens, more than the context of {context} (-c, n_ctx)")
-        self.prompt, self.history, self.form = prompt, list(prompt), form
+        self.prompt, self.history = prompt, list(prompt)
         self.done = False
         self.cached_tokens = self.dropped_messages = 0
         self.listener: Callable[[Event], None] = lambda event: None
@@ -48,7 +48,7 @@ class Generation:
         self.cache_scope: Hashable = None  # a prefix is shared only within a scope
         self.reuses_prefix = True
         self.reader_is_behind: Callable[[], bool] = lambda: False
-        self._options, self._load_seconds = options, load_seconds
+        self._options, self._form, self._load_seconds = options, form, load_seconds
         limit = options.max_tokens if options.max_tokens not in (None, -1) else math.inf
         assert limit is not None
         self._end = int(min(len(prompt) + limit, context))
@@ -111,7 +111,7 @@ class Generation:
         token = self._sampler.pick(candidates, self.history)
         if not 0 <= token < head.vocabulary:
             raise TernaryError(f"a sampling stage chose token {token}, which the model does not have")
-        if token in self.stop_ids and reader.is_reasoning and self.form.demands_answer:
+        if token in self.stop_ids and reader.is_reasoning and self._form.demands_answer:
             reader.close_reasoning()
             return reader.forced[0]
         return token
@@ -163,7 +163,7 @@ class Generation:
         banned = [
             *(tokenizer.suppressed_ids if tokenizer else ()),
             *(self.stop_ids if self._options.ignore_eos else ()),
-            *self.form.banned,
+            *self._form.banned,
         ]
         return [*([LogitBias(dict.fromkeys(banned, -math.inf))] if banned else []), *self._watch.stages]
 
@@ -201,11 +201,11 @@ class Generation:
             reasoning=delivery.reasoning,
             tool_calls=calls,
             reasoning_tokens=reader.reasoning_tokens,
-            continued=self.form.continued,
+            continued=self._form.continued,
         )
         whole_calls = calls[: reader.whole_calls]
         reader.release()
-        if whole_calls or (self.form.answer and reason == "eos"):
+        if whole_calls or (self._form.answer and reason == "eos"):
             # A large reply takes a while to check, and others are waiting.
             arguments = result, whole_calls
             threading.Thread(target=self._validate, args=arguments, name="ternary-schema", daemon=True).start()
@@ -216,7 +216,7 @@ class Generation:
     def _validate(self, result: Result, whole_calls: list[ToolCall]) -> None:
         try:
             with forks_wait():
-                self.form.validate(result.text if result.finish_reason == "eos" else None, whole_calls)
+                self._form.validate(result.text if result.finish_reason == "eos" else None, whole_calls)
             self.listener(result)
         except BaseException as error:
             self._tell_failure(error)

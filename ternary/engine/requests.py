@@ -90,19 +90,16 @@ class RequestReader:
     def chat_generation(self, messages: Messages, options: GenerationOptions, truncate: bool = False) -> Generation:
         """Without `truncate`, a conversation that leaves no room for a reply raises ContextError."""
         chat = options if isinstance(options, ChatOptions) else ChatOptions(**vars(options))
-        prompter = Prompter(self.chat_template, self._abilities, chat.offer.definitions, self._variables(chat))
+        # Tools that may not be called stay in the prompt, and so in the cache, if a token can be banned instead.
+        offer = chat.offer
+        tools = offer.definitions if offer.definitions and (offer.callable or self._abilities.call_token) else []
+        prompter = Prompter(self.chat_template, self._abilities, tools, self._variables(chat))
         if truncate:
             ids, dropped = fit_conversation(prompter, self.tokenizer, messages, self.context, chat.max_tokens)
         else:
             ids, dropped = whole_conversation(prompter, messages, self.context), 0
         generation = self.generation(ids, chat, self._forms.chat(chat, prompter, messages, ids))
         generation.dropped_messages = dropped
-        return generation
-
-    def another_generation(self, first: Generation, options: GenerationOptions) -> Generation:
-        """One more choice for the same prompt or conversation. The options may differ in their sampling."""
-        generation = self.generation(first.prompt, options, first.form)
-        generation.dropped_messages = first.dropped_messages
         return generation
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Watching:
         self._earlier: Loop | None = None
         self._steering = _Steering()
         self.stages: list[Stage] = [self._steering] if policy == "escape" else []
-        self._watch = Warn(prompt) if policy == "warn" else self._new_watch(prompt, False)
+        self._watch = self._new_watch(prompt, False)
 
     @property
     def escapes(self) -> bool:
@@ -49,9 +49,8 @@ class Watching:
 
     def restart(self, history: list[int], is_calling: bool) -> None:
         """All tokens so far are settled, and count as the prompt."""
-        if self._policy in ("stop", "escape"):
-            self._earlier, self._start = self.loop, len(history) - self._prompt_length
-            self._watch = self._new_watch(list(history), is_calling)
+        self._earlier, self._start = self.loop, len(history) - self._prompt_length
+        self._watch = self._new_watch(list(history), is_calling)
 
     def _new_watch(self, prompt: list[int], is_calling: bool) -> Watch:
         self._steering.stage = None
@@ -59,7 +58,9 @@ class Watching:
             escape = Escape(prompt, self._piece)
             self._steering.stage = escape.steering
             return escape
-        return Watch() if self._policy == "off" else Stop(prompt, self._piece, self._vouched)
+        if self._policy in ("stop", "escape"):
+            return Stop(prompt, self._piece, self._vouched)
+        return Warn(prompt) if self._policy == "warn" and not self._earlier else Watch()
 
     def _shifted(self, position: int | None) -> int | None:
         return None if position is None else self._start + position

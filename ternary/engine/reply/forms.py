@@ -36,7 +36,7 @@ class Forms:
         is_constrained = bool(answer or offer.is_required)
         reasoning = None if content else self._reasoning(options, template, prompt, bool(begun), is_constrained)
         calls = self._calls(options, prompter, bool(answer)) if offer.callable else None
-        call_token = template.token_of(CALL) if offer.definitions and not calls else None
+        call_token = prompter.abilities.call_token if offer.definitions and not calls else None
         stops = [*options.stops]
         if (turn_end := TURN_ENDS.get(template.source)) and template.token_of(turn_end) is None:
             stops.append(turn_end)
@@ -52,7 +52,7 @@ class Forms:
     def _reasoning(
         self, options: ChatOptions, template: ChatTemplate, prompt: list[int], continues: bool, is_constrained: bool
     ) -> Reasoning | None:
-        if THINK not in template.source and END_THINK not in template.source and not self._has_think_token:
+        if not template.reasons:
             return None
         opening, closing = (Tag(tag.encode(), template.token_of(tag)) for tag in (THINK, END_THINK))
         tail = b"".join(map(self._tokenizer.spelling, prompt[-_TAIL_TOKENS:])).rstrip()
@@ -75,25 +75,21 @@ class Forms:
         from ternary.engine.tools.toolset import Toolset
 
         native = prompter.abilities.call_syntax
-        tags = [self._in_lark(tag, template) if native else f'"{tag}"' for tag in (CALL, END_CALL)]
+        start, end = (self._in_lark(tag, template) if native else f'"{tag}"' for tag in (CALL, END_CALL))
         is_free = not offer.is_required and not has_answer
 
         def compiled() -> tuple[Toolset, "Grammar"]:
             tools = Toolset(offer.callable, native or "json")
-            return tools, CallGrammar(tools, *tags, offer.is_parallel, may_be_empty=is_free).compile(grammars)
+            return tools, CallGrammar(tools, start, end, offer.is_parallel, may_be_empty=is_free).compile(grammars)
 
         tools, grammar = grammars.remembered((offer.key, is_free), compiled)
-        opening = Tag(CALL.encode(), template.token_of(CALL) if native else None)
+        opening = Tag(CALL.encode(), prompter.abilities.call_token)
         untagged = untagged_call(tools) if is_free and not native else None
         return Calls(opening, tools, grammar, offer.is_required, offer.is_parallel, untagged)
 
     def _in_lark(self, tag: str, template: ChatTemplate) -> str:
         token = template.token_of(tag)
         return f"<[{token}]>" if token in self._tokenizer.control_ids else f'"{tag}"'
-
-    @cached_property
-    def _has_think_token(self) -> bool:
-        return any(self._tokenizer.spelling(token) == THINK.encode() for token in self._tokenizer.user_ids)
 
     @property
     def _tokenizer(self) -> Tokenizer:

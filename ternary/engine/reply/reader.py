@@ -19,6 +19,7 @@ from ternary.engine.reply.form import Form
 from ternary.engine.reply.tags import Scanner
 from ternary.engine.results import Progress
 from ternary.engine.text import TextFilter
+from ternary.errors import TernaryError
 from ternary.loops.stop import Vouched
 from ternary.tokenizer import Tokenizer
 
@@ -196,14 +197,16 @@ class Reader:
 
     def _take_constrained_opening(self, token: int, piece: bytes) -> None:
         """The reply may begin in several ways, and each token has to fit one of them."""
-        reasoning, calls = self._form.reasoning, self._form.calls
-        if len(self._constraints) == 1:
-            next(iter(self._constraints.values())).push(token)
+        calls = self._form.calls
+        constraints = self._constraints
+        if len(constraints) == 1:
+            next(iter(constraints.values())).push(token)
+        elif fitting := {part: each for part, each in constraints.items() if each.accepts(token)}:
+            self._constraints = fitting
         else:
-            self._constraints = {part: each for part, each in self._constraints.items() if each.accepts(token)}
+            raise TernaryError(f"token {token} was chosen, which the reply's schema or grammar does not allow")
         self._held += piece
         if _Part.REASONING in self._constraints and self._constraints[_Part.REASONING].may_end:
-            assert reasoning
             self._begin_reasoning()
         elif calls and _Part.CALL in self._constraints and self._held.startswith(calls.opening.text):
             self._enter_call(self._constraints[_Part.CALL], self._held.removeprefix(calls.opening.text))
@@ -294,7 +297,7 @@ class Reader:
         """False if the `rest` after the opening tag cannot start a call."""
         calls = self._form.calls
         assert calls
-        constraint = calls.grammar.follow()
+        constraint, rest = calls.grammar.follow(), b"\n" if rest.isspace() else rest
         if accepted := constraint.accepts(token if token == calls.opening.token else calls.opening.text + rest):
             self._enter_call(constraint, rest)
         return accepted

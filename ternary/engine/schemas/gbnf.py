@@ -1,21 +1,24 @@
 """llama.cpp's grammars as llguidance's, through its converter."""
 
 import re
+from itertools import accumulate, pairwise
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from ternary.engine.schemas.reading import check_limit, longest_way
+
 MAX_CHARACTERS = 1 << 18
-MAX_RULES = 1000  # llguidance follows them on the native stack
-MAX_NESTING = 1000  # of all groups together, for the same reason
-_LEXEME = re.compile(r'#.*|"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|\{[^{}]*\}|[\w-]+|::=|[.()]')
+MAX_RULES = 1000
+MAX_DEPTH = 256  # of rules and groups, which llguidance follows on the native stack
+MAX_REPETITIONS = 4096  # a row of optional items takes quadratic time
+_LEXEME = re.compile(r'#.*|"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|\{[^{}]*\}|[\w-]+|::=|[.()?*+]')
 _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
 
 
 def lark_of(gbnf: str) -> str:
     """Raises ValueError for a grammar that cannot be used."""
-    if len(gbnf) > MAX_CHARACTERS:
-        raise ValueError(f"it has more than the limit of {MAX_CHARACTERS:,} characters")
-    _check_size(_LEXEME.findall(gbnf))
+    check_limit(len(gbnf), MAX_CHARACTERS, "characters")
+    _check_size([lexeme for lexeme in _LEXEME.findall(gbnf) if lexeme[0] != "#"])
     # llguidance's lexer is greedy. Below a new root, a grammar without recursion is one lexeme, and so is exact.
     source = f"{_LEXEME.sub(_respelled, gbnf)}\nroot ::= r-root\n"
     try:
@@ -27,16 +30,15 @@ def lark_of(gbnf: str) -> str:
 
 
 def _check_size(lexemes: list[str]) -> None:
-    if lexemes.count("::=") > MAX_RULES:
-        raise ValueError(f"it has more than the limit of {MAX_RULES:,} rules")
-    total = depth = deepest = 0
-    for lexeme in [*lexemes, "::="]:
-        depth += (lexeme == "(") - (lexeme == ")")
-        deepest = max(deepest, depth)
-        if lexeme == "::=":
-            total, deepest = total + deepest, 0
-    if total > MAX_NESTING:
-        raise ValueError(f"its rules together have more than the limit of {MAX_NESTING:,} levels of parentheses")
+    check_limit(sum(lexeme[0] in "?*+{" for lexeme in lexemes), MAX_REPETITIONS, "repetitions")
+    starts = [index for index, lexeme in enumerate(lexemes[1:]) if lexeme == "::="]
+    check_limit(len(starts), MAX_RULES, "rules")
+    rules: dict[str, list[str]] = {"root": []}
+    rules |= {lexemes[start]: lexemes[start:end] for start, end in pairwise([*starts, len(lexemes)])}
+    bits = {name: 1 << number for number, name in enumerate(rules)}
+    heights = [max(accumulate(((each == "(") - (each == ")") for each in rule), initial=1)) for rule in rules.values()]
+    reach = [sum(bits.get(each, 0) for each in {name, *rule}) for name, rule in rules.items()]
+    check_limit(longest_way(heights, reach), MAX_DEPTH, "levels of rules and groups")
 
 
 def _respelled(match: re.Match[str]) -> str:

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import llguidance
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from ternary.engine.schemas import gbnf
 from ternary.engine.schemas.bounds import Bounds
-from ternary.engine.schemas.reading import MAX_PATTERN_CHARACTERS, Schema, schema_text
+from ternary.engine.schemas.reading import MAX_PATTERN_CHARACTERS, Schema, check_limit, schema_text
 from ternary.engine.schemas.validation import misfit
 from ternary.errors import ModelError, TernaryError
 from ternary.loops.stop import Vouched
@@ -94,8 +94,7 @@ class Grammars:
 
     def regex(self, pattern: str) -> Grammar:
         with refusals(what := "the regex"):
-            if len(pattern) > MAX_PATTERN_CHARACTERS:
-                raise ValueError(f"it has more than the limit of {MAX_PATTERN_CHARACTERS:,} characters")
+            check_limit(len(pattern), MAX_PATTERN_CHARACTERS, "characters")
             grammar = self.remembered((what, pattern), lambda: self.lark(what, f"start: {lark_regex(pattern)}"))
         return replace(grammar, counts=bool(_COUNT.search(pattern)))
 
@@ -104,8 +103,8 @@ class Grammars:
             grammar = self.remembered((what, text), lambda: self.lark(what, gbnf.lark_of(text)))
         return replace(grammar, counts=bool(_COUNT.search(text)))
 
-    def lark(self, what: str, source: str) -> Grammar:
-        return self._grammar(what, LLMatcher.grammar_from_lark(source))
+    def lark(self, what: str, source: str, limits: LLParserLimits | None = None) -> Grammar:
+        return self._grammar(what, LLMatcher.grammar_from_lark(source), limits)
 
     def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
         """Threads may race, so the table is replaced rather than changed."""
@@ -114,8 +113,8 @@ class Grammars:
         self._latest = dict(list(latest.items())[-_REMEMBERED:])
         return found
 
-    def _grammar(self, what: str, source: str) -> Grammar:
-        matcher = LLMatcher(self._tokens, source, log_level=0)
+    def _grammar(self, what: str, source: str, limits: LLParserLimits | None = None) -> Grammar:
+        matcher = LLMatcher(self._tokens, source, log_level=0, limits=limits)
         _check(what, matcher)
         return Grammar(what, matcher, self._tokens, self._stop_ids, self._vocabulary)
 

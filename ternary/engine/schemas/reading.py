@@ -39,14 +39,14 @@ def schema_text(schema: Any) -> str:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if isinstance(schema, str):
-        _check(len(schema), MAX_CHARACTERS, "characters")
+        check_limit(len(schema), MAX_CHARACTERS, "characters")
         return schema
     if not isinstance(schema, Mapping):
         raise TypeError("it is not a JSON object")
     chunks, size = [], 0
     for chunk in json.JSONEncoder(ensure_ascii=False).iterencode(dict(schema)):  # shared parts can make it vast
         chunks.append(chunk)
-        _check(size := size + len(chunk), MAX_CHARACTERS, "characters")
+        check_limit(size := size + len(chunk), MAX_CHARACTERS, "characters")
     return "".join(chunks)
 
 
@@ -63,8 +63,8 @@ class Schema:
         self._targets: dict[int, Node | bool] = {}
         self._find_nodes()
         self._check_sizes()
-        _check(self._depth(), MAX_DEPTH, "levels of subschemas and references")
-        _check(self._joint_patterns(self.root, {}), MAX_JOINT_PATTERNS, "patterns joined by allOf and $ref")
+        check_limit(self._depth(), MAX_DEPTH, "levels of subschemas and references")
+        check_limit(self._joint_patterns(self.root, {}), MAX_JOINT_PATTERNS, "patterns joined by allOf and $ref")
         for node in self._nodes.values():
             _make_exact(node)
         self.text = json.dumps(self.root, allow_nan=False)
@@ -117,7 +117,7 @@ class Schema:
             if id(node) in self._nodes:
                 continue
             self._nodes[id(node)] = node
-            _check(len(self._nodes), MAX_SUBSCHEMAS, "subschemas")
+            check_limit(len(self._nodes), MAX_SUBSCHEMAS, "subschemas")
             pending += [(child, resolver.in_subresource(read(child))) for child in _children(node)]
             if "$ref" in node:
                 try:
@@ -135,18 +135,18 @@ class Schema:
             properties += sum(map(_count_keys, [node.get("const"), node.get("enum")]))
         key_patterns = [pattern for node in nodes for pattern in node.get("patternProperties", ())]
         patterns = key_patterns + [node.get("pattern", "") for node in nodes]
-        _check(len(key_patterns), MAX_PATTERN_PROPERTIES, "patternProperties")
-        _check(len({tuple(map(node.get, _BOUNDS)) for node in nodes}), MAX_RANGES, "different ranges of numbers")
+        check_limit(len(key_patterns), MAX_PATTERN_PROPERTIES, "patternProperties")
+        check_limit(len({tuple(map(node.get, _BOUNDS)) for node in nodes}), MAX_RANGES, "different ranges of numbers")
         listed = sum(len(children) for node in nodes for _, children in _children_by_keyword(node))
-        _check(listed, MAX_SUBSCHEMAS, "subschemas")  # with those that are only true or false
-        _check(properties, MAX_PROPERTIES, "properties")
-        _check(max(map(len, patterns)), MAX_PATTERN_CHARACTERS, "characters in one pattern")
-        _check(sum(map(len, set(patterns))), MAX_ALL_PATTERN_CHARACTERS, "characters in all its patterns")
+        check_limit(listed, MAX_SUBSCHEMAS, "subschemas")  # with those that are only true or false
+        check_limit(properties, MAX_PROPERTIES, "properties")
+        check_limit(max(map(len, patterns)), MAX_PATTERN_CHARACTERS, "characters in one pattern")
+        check_limit(sum(map(len, set(patterns))), MAX_ALL_PATTERN_CHARACTERS, "characters in all its patterns")
 
     def _depth(self) -> int:
-        """A bound on the longest way down. Definitions in a cycle may be met in any order, so all count."""
+        """A bound on the longest way down."""
         targets = {id(node): node for node in (self.root, *self._targets.values()) if isinstance(node, dict)}
-        _check(len(targets) - 1, MAX_DEFINITIONS, "definitions in use")
+        check_limit(len(targets) - 1, MAX_DEFINITIONS, "definitions in use")
         numbers = {key: number for number, key in enumerate(targets)}
         heights, reach = [], []  # for each definition: its own levels, and a bit for each one that it leads to
         for number, definition in enumerate(targets.values()):
@@ -157,13 +157,7 @@ class Schema:
                 level, height = [child for node in level for child in _children(node)], height + 1
             heights.append(height)
             reach.append(bits)
-        for via in range(len(reach)):  # Warshall's transitive closure
-            reach = [bits | reach[via] if bits >> via & 1 else bits for bits in reach]
-        depths: dict[int, int] = {}  # those in a cycle have the same reach
-        for bits in sorted(set(reach), key=int.bit_count):
-            own = sum(height for height, other in zip(heights, reach, strict=True) if other == bits)
-            depths[bits] = own + max((depth for other, depth in depths.items() if other & bits == other), default=0)
-        return depths[reach[0]]
+        return longest_way(heights, reach)
 
     def _joint_patterns(self, node: Any, known: dict[int, int]) -> int:
         """A bound on the patterns that one string has to match at once."""
@@ -179,7 +173,18 @@ class Schema:
         return known[id(node)]
 
 
-def _check(count: int, limit: int, what: str) -> None:
+def longest_way(heights: list[int], reach: list[int]) -> int:
+    """From the first definition, through those that each has a bit for. A cycle has any order, so all of it counts."""
+    for via in range(len(reach)):  # Warshall's transitive closure
+        reach = [bits | reach[via] if bits >> via & 1 else bits for bits in reach]
+    depths: dict[int, int] = {}  # those in a cycle have the same reach
+    for bits in sorted(set(reach), key=int.bit_count):
+        own = sum(height for height, other in zip(heights, reach, strict=True) if other == bits)
+        depths[bits] = own + max((depth for other, depth in depths.items() if other & bits == other), default=0)
+    return depths[reach[0]]
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ValueError(f"it has more than the limit of {limit:,} {what}")
 
@@ -209,7 +214,7 @@ def _levels(value: Any) -> Iterator[list[Any]]:
 
 
 def _check_nesting(value: Any) -> None:
-    _check(sum(1 for _ in _levels(value)), MAX_NESTING, "levels of nesting")
+    check_limit(sum(1 for _ in _levels(value)), MAX_NESTING, "levels of nesting")
 
 
 def _count_keys(value: Any) -> int:

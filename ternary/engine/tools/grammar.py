@@ -4,6 +4,7 @@ import json
 import re
 
 import regex
+from llguidance import LLParserLimits
 
 from ternary.engine.schemas.grammar import WHITESPACE, Grammar, Grammars, lark_regex, lark_text, refusals
 from ternary.engine.schemas.reading import Node, Schema
@@ -13,11 +14,12 @@ from ternary.engine.tools.toolset import Toolset
 from ternary.errors import TernaryError
 
 MAX_CHARACTERS = 1 << 22  # of the grammar, in which each parameter has its own copy of the definitions that it needs
+_LIMITS = LLParserLimits(initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000)  # its own are for one schema
 _MOST_UNORDERED = 64  # parameters; a rule's argument has a bit for each
 _BLANK = f"/({WHITESPACE})/"
 _ANYTHING = "(?s:.*)"
 _ANY_VALUE = r"/((?s:.*)\n)?<\/parameter>\n/"
-_PAST_THE_END = r"/((?s:.*)\n)?<\/parameter>\n(?s:.+)/"
+_HOLDS_THE_END = r"/((?s:.*)\n)?<\/parameter>(\n(?s:.*))?/"
 # An agent's many tools should not be refused for one `uniqueItems`: what cannot be enforced is checked afterwards.
 _JSON_OPTIONS = {"whitespace_pattern": WHITESPACE, "lenient": True, "coerce_one_of": True}
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
@@ -39,7 +41,7 @@ class CallGrammar:
 
     def compile(self, grammars: Grammars) -> Grammar:
         try:
-            return grammars.lark("the tools", self._source(list(self._tools.parameters)))
+            return grammars.lark("the tools", self._source(list(self._tools.parameters)), _LIMITS)
         except TernaryError:
             for name in self._tools.parameters:  # to say which is at fault, if one is
                 grammars.lark(f"the tool {name!r}", self._source([name]))
@@ -166,10 +168,10 @@ def _bare_value(rules: _Rules, parameter: Parameter) -> str:
     """With its closing tag. A string ends at the first one that has a line to itself."""
     end, forms = lark_text(END_OF_VALUE), [_bare_string(each) for each in parameter.strings]
     if None in forms:  # which takes in every other type
-        return rules.rule(rules.lexeme(_ANY_VALUE), "[lazy]")
+        return rules.rule(_ANY_VALUE, "[lazy]")
     choices = []
     if texts := [*filter(None, forms), *map(lark_text, dict.fromkeys(parameter.words))]:
-        choices.append(rules.lexeme(f"(({' | '.join(texts)}) {end}) & ~{_PAST_THE_END}"))
+        choices.append(rules.rule(f"(({' | '.join(texts)}) & ~{_HOLDS_THE_END}) {end}", "[lazy]"))
     if parameter.other_types:
         choices.append(f"{rules.json(parameter.schema, {'type': NOT_STRINGS, 'allOf': [parameter.node]})} {end}")
     return rules.rule(" | ".join(choices))

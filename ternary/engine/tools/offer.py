@@ -19,8 +19,8 @@ Definition = dict[str, Any]  # {"type": "function", "function": {"name": ..., "d
 
 @dataclass(frozen=True)
 class Offer:
-    definitions: list[Definition]  # what the prompt lists, whatever the choice, so that its cache stays of use
-    callable: list[Definition]
+    definitions: list[Definition]
+    callable: list[Definition]  # those that `tool_choice` leaves
     is_required: bool
     is_parallel: bool
 

@@ -71,7 +71,8 @@ class Parameters:
         found = {key: self._parameter([_property(form, key) for form in forms]) for key in keys}
         self.named = {key: parameter for key, parameter in found.items() if parameter}
         self.others = self._parameter([_further_properties(form) for form in forms])
-        self.is_plain = len(forms) == 1 and not self.others
+        lists = {tuple(id(node) for node in form if "properties" in node) for form in forms}
+        self.is_plain = len(lists) == 1 and not self.others  # one list of properties is all there is to it
         self.demands_repeats = any(
             node.get(keyword, 0) >= _MANY for node in self.schema.nodes for keyword in ("minItems", "minLength")
         )
