@@ -213,7 +213,7 @@ class LLM:
         if prefix and not all(isinstance(text, str) for text in listed):
             raise TernaryError("a prefix goes only before texts, not before token ids")
         ids = [self.loaded.embedding_ids(prefix + text if isinstance(text, str) else text) for text in listed]
-        found = vectors.embed(self.loaded.engine(), ids, pooling or "mean", normalize)
+        found = vectors.embed(self.loaded.engine(), ids, pooling, normalize)
         return found[0] if isinstance(texts, str) else found
 
     @property

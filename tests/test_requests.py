@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from conftest import DEMO
-from model_files import rewritten
+from model_files import random_model, rewritten
 
 from ternary import LLM, ContextError, GenerationOptions, TernaryError
 from ternary.sampling.file_defaults import file_defaults
@@ -68,6 +68,20 @@ def test_embedded_texts_get_the_eos_that_the_file_asks_for(demo, tmp_path):
         llm.embed(["Water", ids], "last"), demo.embed([[*ids, llm.loaded.tokenizer.eos_id], ids], "last")
     )
     assert llm.generate("Water", max_tokens=0).prompt_tokens == ids
+
+
+def test_a_prefix_goes_before_each_embedded_text(demo):
+    assert np.array_equal(demo.embed(["a", "b"], prefix="query: "), demo.embed(["query: a", "query: b"]))
+    with pytest.raises(TernaryError, match="token ids"):
+        demo.embed([[5]], prefix="query: ")
+
+
+def test_an_embedding_model_pools_as_its_file_says_and_writes_nothing(tmp_path):
+    llm = LLM(random_model(tmp_path / "m.gguf", keys={"pooling_type": 3}))
+    assert np.array_equal(llm.embed([[5, 6]]), llm.embed([[5, 6]], "last"))
+    for attempt in (lambda: llm.generate([5]), lambda: llm.chat([SYSTEM])):
+        with pytest.raises(TernaryError, match=r"embedding model.*use embed"):
+            attempt()
 
 
 @pytest.mark.parametrize(("own", "default"), [(8192, 8192), (131072, 32768)])

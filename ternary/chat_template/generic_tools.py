@@ -12,10 +12,12 @@ _INSTRUCTIONS = f"""\
 You can call these tools:
 {{tools}}
 
-When you need a tool, reply with only a call in this form:
+If the user asks for just what one of these tools does, reply with only a call in this form:
 {CALL}[{{"name": "tool_name", "arguments": {{"argument_name": "value"}}}}]{END_CALL}
-When you need no tool, answer in plain words."""
-_AFTER_RESULTS = "That is what the tool returned. Use it to answer my question in plain words, unless you need another tool."
+For any other question, do not use a tool: answer it yourself, in plain words."""
+_AFTER_RESULTS = (
+    "That is what the tool returned. Use it to answer my question in plain words, unless you need another tool."
+)
 
 Escape = Callable[[str], str]
 

@@ -33,9 +33,9 @@ class LoadedModel(RequestReader):
     ) -> None:
         started = time.perf_counter()
         self.threads, self.slots, self.isa = threads, slots, isa.choose()
-        self.config = config = read_config(file)
+        config = read_config(file)
         context = context or min(config.context, DEFAULT_CONTEXT if context is None else MAX_CONTEXT)
-        super().__init__(file, read_tokenizer(file, config.vocabulary), config.vocabulary, context, chat_template)
+        super().__init__(file, read_tokenizer(file, config.vocabulary), config, context, chat_template)
         if sum(tensor.nbytes for tensor in file.tensors.values()) >= _SLOW_TO_LOAD_BYTES:
             log.info("loading %s", file.path.name)
         self.weights = load_weights(file, config, self.isa, threads, full_head)

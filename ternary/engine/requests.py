@@ -19,6 +19,7 @@ from ternary.engine.options import ChatOptions, GenerationOptions
 from ternary.engine.reply.form import Form
 from ternary.engine.reply.forms import Forms
 from ternary.errors import ContextError, TernaryError
+from ternary.model.config import Config
 from ternary.sampling.checks import brief
 from ternary.sampling.file_defaults import file_defaults
 from ternary.tokenizer import Tokenizer
@@ -30,11 +31,11 @@ class RequestReader:
     """The part of a loaded model that needs no weights. It runs on callers' threads."""
 
     def __init__(
-        self, file: GGUFFile, tokenizer: Tokenizer | None, vocabulary: int, context: int, chat_template: str | None
+        self, file: GGUFFile, tokenizer: Tokenizer | None, config: Config, context: int, chat_template: str | None
     ) -> None:
         self.file, self.context, self.load_seconds = file, context, 0.0
-        self._tokenizer, self._vocabulary, self._template_source = tokenizer, vocabulary, chat_template
-        self._forms = Forms(tokenizer, vocabulary)
+        self._tokenizer, self._vocabulary, self._template_source = tokenizer, config.vocabulary, chat_template
+        self.config, self._forms = config, Forms(tokenizer, config.vocabulary)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -83,12 +84,14 @@ class RequestReader:
 
     @forks_wait()
     def generation(self, prompt: list[int], options: GenerationOptions, form: Form | None = None) -> Generation:
+        self._check_generates()
         form = form or self._forms.plain(options)
         return Generation(prompt, options, self._tokenizer, form, self._vocabulary, self.context, self.load_seconds)
 
     @forks_wait()
     def chat_generation(self, messages: Messages, options: GenerationOptions, truncate: bool = False) -> Generation:
         """Without `truncate`, a conversation that leaves no room for a reply raises ContextError."""
+        self._check_generates()
         chat = options if isinstance(options, ChatOptions) else ChatOptions(**vars(options))
         # Tools that may not be called stay in the prompt, and so in the cache, if a token can be banned instead.
         offer = chat.offer
@@ -101,6 +104,10 @@ class RequestReader:
         generation = self.generation(ids, chat, self._forms.chat(chat, prompter, messages, ids))
         generation.dropped_messages = dropped
         return generation
+
+    def _check_generates(self) -> None:
+        if not self.config.generates:
+            raise TernaryError(f"{self.file.path.name} is an embedding model, which cannot write text: use embed")
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
         variables = {**(options.chat_template_kwargs or {}), "enable_thinking": options.thinks}
