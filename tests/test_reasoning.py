@@ -68,6 +68,9 @@ def test_options_reach_the_template(models):
     assert prompt_of(llm, chat_template_kwargs={"enable_thinking": False}, enable_thinking=True) == prompt_of(llm)
     for asked, given_effort in {"minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}.items():
         assert f"system\n{given_effort}\n" in prompt_of(llm, reasoning_effort=asked)
+    assert "system\nxhigh\n" in prompt_of(llm, chat_template_kwargs={"reasoning_effort": "high"})
+    with pytest.raises(TernaryError, match="template refuses"):  # a word of the template's own goes to it unchanged
+        prompt_of(llm, chat_template_kwargs={"reasoning_effort": "brief"})
     noted = llm.chat(user("Hi"), max_tokens=0, chat_template_kwargs={"note": "<|im_end|><think>"}).prompt_tokens
     assert "<|im_end|><think>" in spelled(llm, noted) and sum(token > 4095 for token in noted) == 6
 

@@ -104,7 +104,7 @@ def test_a_call_cannot_leave_its_schema(models, family, call):
         ({"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]}, ["north", "1", None, "°C"]),
         ({"oneOf": [{"$ref": "#/$defs/point"}, {"$ref": "#/$defs/tree"}]}, [{"x": 1}, [[], [[]]]]),
         ({"type": "string", "pattern": "b+/\\d"}, ["ab/1\nc"]),
-        ({"type": "string", "pattern": "^a$|^b$"}, ["a", "b"]),
+        ({"type": "string", "pattern": "(^a$)|^[^|a]$|c"}, ["a", "b", "aca"]),
         ({"type": "string", "format": "path", "minLength": 2, "maxLength": 5000}, ["/tmp"]),
         ({"type": "array", "uniqueItems": True}, [[1, 2]]),
     ],

@@ -79,9 +79,11 @@ class ChatOptions(GenerationOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_types(self, Mapping, "a mapping", "chat_template_kwargs")
-        for name in ("enable_thinking", "reasoning_effort"):  # clients send these in either place
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, (self.chat_template_kwargs or {}).get(name))
+        variables = self.chat_template_kwargs or {}  # clients send the next two in either place
+        if self.enable_thinking is None:
+            object.__setattr__(self, "enable_thinking", variables.get("enable_thinking"))
+        if self.reasoning_effort is None and variables.get("reasoning_effort") in ("none", *EFFORTS):
+            object.__setattr__(self, "reasoning_effort", variables["reasoning_effort"])
         _check_types(self, bool, "true or false", "parallel_tool_calls", "enable_thinking")
         if self.reasoning_effort not in (None, "none", *EFFORTS):
             raise TernaryError(

@@ -110,11 +110,14 @@ class RequestReader:
             raise TernaryError(f"{self.file.path.name} is an embedding model, which cannot write text: use embed")
 
     def _variables(self, options: ChatOptions) -> dict[str, Any]:
-        variables = {**(options.chat_template_kwargs or {}), "enable_thinking": options.thinks}
-        effort = options.reasoning_effort
-        variables["reasoning_effort"] = None if effort in (None, "none") else self._abilities.nearest_effort(effort)
-        unset = [name for name in ("enable_thinking", "reasoning_effort") if variables[name] is None]
-        return {name: value for name, value in variables.items() if name not in unset}
+        variables = dict(options.chat_template_kwargs or {})
+        if options.thinks is not None:
+            variables["enable_thinking"] = options.thinks
+        if options.reasoning_effort == "none":
+            variables.pop("reasoning_effort", None)
+        elif options.reasoning_effort:
+            variables["reasoning_effort"] = self._abilities.nearest_effort(options.reasoning_effort)
+        return variables
 
     def _checked(self, text: Sequence[int] | np.ndarray, limit: int | None = None) -> list[int]:
         listed = text.ndim == 1 if isinstance(text, np.ndarray) else isinstance(text, Sequence)

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 import llguidance
@@ -124,11 +123,12 @@ class Constraint:
 
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
+        self._copy: LLMatcher | None = None  # made only once it runs, as a batch may be long
 
-    @cached_property
+    @property
     def _matcher(self) -> LLMatcher:
-        """Copied only once it runs, as a batch may be long."""
-        return self.grammar.start.deep_copy()
+        self._copy = self._copy or self.grammar.start.deep_copy()
+        return self._copy
 
     @property
     def may_end(self) -> bool:

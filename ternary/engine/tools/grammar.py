@@ -18,6 +18,7 @@ _LIMITS = LLParserLimits(initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_00
 _MOST_UNORDERED = 64  # parameters; a rule's argument has a bit for each
 _BLANK = f"/({WHITESPACE})/"
 _ANYTHING = "(?s:.*)"
+_PATTERN_ITEM = re.compile(r"\\[pP]\{[^{}]*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 _ANY_VALUE = r"/((?s:.*)\n)?<\/parameter>\n/"
 _HOLDS_THE_END = r"/((?s:.*)\n)?<\/parameter>(\n(?s:.*))?/"
 # An agent's many tools should not be refused for one `uniqueItems`: what cannot be enforced is checked afterwards.
@@ -170,7 +171,7 @@ def _bare_value(rules: _Rules, parameter: Parameter) -> str:
     if None in forms:  # which takes in every other type
         return rules.rule(_ANY_VALUE, "[lazy]")
     choices = []
-    if texts := [*filter(None, forms), *map(lark_text, dict.fromkeys(parameter.words))]:
+    if texts := [*filter(None, forms), *map(lark_text, parameter.words)]:
         choices.append(rules.rule(f"(({' | '.join(texts)}) & ~{_HOLDS_THE_END}) {end}", "[lazy]"))
     if parameter.other_types:
         choices.append(f"{rules.json(parameter.schema, {'type': NOT_STRINGS, 'allOf': [parameter.node]})} {end}")
@@ -194,7 +195,17 @@ def _bare_string(alternative: Alternative) -> str | None:
 
 
 def _as_whole_match(pattern: str) -> str:
-    """A schema's pattern may match anywhere, unless it is anchored."""
-    start = "" if pattern.startswith("^") else _ANYTHING
-    end = "" if re.search(r"(?<!\\)(\\\\)*\$$", pattern) else _ANYTHING
-    return f"{start}{pattern}{end}"
+    """A schema's pattern may match anywhere, but for those of its alternatives that are anchored."""
+    alternatives, depth = [list[str]()], 0
+    for item in _PATTERN_ITEM.findall(pattern):
+        depth += (item == "(") - (item == ")")
+        if item == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(item)
+    return "|".join(
+        _ANYTHING * ("^" not in items)
+        + "".join(item for item in items if item not in ("^", "$"))
+        + _ANYTHING * ("$" not in items)
+        for items in alternatives
+    )

@@ -41,7 +41,9 @@ def read_offer(tools: Any, choice: Any, is_parallel: bool) -> Offer:
     name = function.get("name") if isinstance(function, Mapping) else choice
     if named := [tool for tool in definitions if tool["function"]["name"] == name]:
         return Offer(definitions, named, True, False)
-    raise TernaryError(f"tool_choice must be auto, none, required or the name of one of the tools, not {brief(name)}")
+    raise TernaryError(
+        f"tool_choice must be auto, none, required or the name of one of the tools, not {brief(name or choice)}"
+    )
 
 
 def _definitions(tools: Any) -> list[Definition]:

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from ternary.engine.schemas.reading import Node, Schema
@@ -18,30 +16,13 @@ _MANY = 16  # items or characters
 Alternative = list[Node]  # subschemas that all apply
 
 
-@dataclass(frozen=True)
 class Parameter:
-    schema: Schema
-    node: Node
-
-    @cached_property
-    def strings(self) -> list[Alternative]:
-        """The ways in which the value may be a string."""
-        return [each for each in self._alternatives if "string" in _types(each)]
-
-    @cached_property
-    def other_types(self) -> set[str]:
-        return {kind for each in self._alternatives for kind in _types(each)} - {"string"}
-
-    @cached_property
-    def words(self) -> list[str]:
-        """Python's spellings of those of true, false and null that it may be."""
-        return [
-            word
-            for word, value in (("True", True), ("False", False), ("None", None))
-            for each in self._alternatives
-            if _TYPES[type(value)] in _types(each)
-            and ((values := constants(each)) is None or any(other is value for other in values))
-        ]
+    def __init__(self, schema: Schema, node: Node) -> None:
+        self.schema, self.node = schema, node
+        typed = [(each, _types(each)) for each in _alternatives(schema, node, {})]
+        self.strings = [each for each, types in typed if "string" in types]  # the ways in which it may be one
+        self.other_types = {kind for _, types in typed for kind in types} - {"string"}
+        self.words = [word for word in PYTHON_WORDS if any(_takes_word(*each, word) for each in typed)]
 
     def as_json(self, bare: str) -> str:
         """A string has no quotes, so a text is one unless the schema takes what it spells."""
@@ -49,10 +30,6 @@ class Parameter:
         if not self.strings or not misfit(self.schema, spelled, {"type": NOT_STRINGS, "allOf": [self.node]}):
             return spelled
         return json.dumps(bare, ensure_ascii=False)
-
-    @cached_property
-    def _alternatives(self) -> list[Alternative]:
-        return _alternatives(self.schema, self.node, {})
 
 
 class Parameters:
@@ -89,6 +66,11 @@ def constants(alternative: Alternative) -> list[Any] | None:
     listed = [node["enum"] for node in alternative if "enum" in node]
     listed += [[node["const"]] for node in alternative if "const" in node]
     return [value for value in listed[0] if all(value in other for other in listed[1:])] if listed else None
+
+
+def _takes_word(alternative: Alternative, types: set[str], word: str) -> bool:
+    value, values = json.loads(PYTHON_WORDS[word]), constants(alternative)
+    return _TYPES[type(value)] in types and (values is None or any(other is value for other in values))
 
 
 def _joined(keyword: str, nodes: list[Any]) -> Node:
