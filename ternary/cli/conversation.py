@@ -39,7 +39,7 @@ class Conversation:
                 reply = stream.result.message if stream.result else {"role": "assistant", "content": "".join(shown)}
                 self._turns += [question, reply]
         if self._as_json:
-            terminal.write_result(result)
+            terminal.write_result(result, "reasoning", "tool_calls")
         terminal.report_loop(self.llm, result, settings)
         _report_cut(result)
 

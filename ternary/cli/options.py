@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 Values = dict[str, Any]
 REASONING = ("enable_thinking", "reasoning_budget", "reasoning_effort", "chat_template_kwargs")
-NAMED_TEMPLATES = ("chatml", "llama3")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
 
 
@@ -145,6 +144,7 @@ reasoning = together(
 
 def load_model(values: Values) -> "LLM":
     """Takes the model's options out of `values`. The model is closed when the command ends."""
+    from ternary.chat_template import NAMED_TEMPLATES
     from ternary.llm import LLM
 
     names = (
@@ -211,10 +211,10 @@ def take_generation(values: Values) -> Values:
 
 
 def text_or_file(value: str, kind: str) -> str:
-    """Templates, schemas and tools always have a brace."""
+    """Templates and schemas always have a brace, and tools are a list."""
     if value == "-" or os.path.exists(value):
         return inputs.read_text(value)
-    if "{" not in value:
+    if "{" not in value and not value.startswith("["):
         raise TernaryError(f"{value!r} is neither a file nor {kind}")
     return value
 

@@ -52,7 +52,7 @@ def run(special: bool, display_prompt: bool, conversation: bool | None, **values
     text = inputs.piped_document() if prompt is None else prompt
     if values["as_json"]:
         result = llm.generate(text, special=special, **settings)
-        terminal.write_result(result, "reasoning", "tool_calls", "reasoning_tokens")
+        terminal.write_result(result)
     else:
         with llm.stream(text, special=special, **settings) as stream:
             # The prompt waits for the first piece, so that progress and errors do not cut into it.

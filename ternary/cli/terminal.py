@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 2.0  # between progress lines when stderr is a file
 _SUMMARY_SECONDS = 2.0  # that a summary waits for room in a full pipe
 _QUOTE_CHARACTERS = 100
+_RESULT_FIELDS = ("text", "tokens", "prompt_tokens", "finish_reason", "timings", "loop", "logprobs")
 _SENTENCE_START = re.compile(r"""(?:\n|(?<!\d)[.!?]["')]?\s|[。！？])\s*(?=\S)""")
 _WORD_START = re.compile(r"\s(?=\w)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
@@ -136,9 +137,9 @@ def write_json(value: object) -> None:
     write(json.dumps(value) + "\n")
 
 
-def write_result(result: "Result", *without: str) -> None:
-    left_out = ("cached_tokens", "dropped_messages", *without)
-    write_json({name: value for name, value in dataclasses.asdict(result).items() if name not in left_out})
+def write_result(result: "Result", *more_fields: str) -> None:
+    fields = dataclasses.asdict(result)
+    write_json({name: fields[name] for name in (*_RESULT_FIELDS, *more_fields)})
 
 
 def describe_engine(llm: "LLM") -> str:
