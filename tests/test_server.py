@@ -8,6 +8,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,12 +19,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from model_files import rewritten
 
-openai = pytest.importorskip("openai")
-pytest.importorskip("uvicorn")
+from ternary.server.logprobs import TextOffsets
+from ternary.server.queues import MAX_BODY_BYTES, MAX_WAITING
+from ternary.server.sending import json_pieces
 
-from ternary.server.queues import MAX_BODY_BYTES, MAX_WAITING  # noqa: E402
-from ternary.server.replies import TextOffsets  # noqa: E402
-from ternary.server.sending import json_pieces  # noqa: E402
+openai = pytest.importorskip("openai")
 
 MESSAGES = [{"role": "user", "content": "List three facts about water."}]
 ENDLESS = {"prompt": "Water", "ignore_eos": True, "on_loop": "off"}
@@ -32,8 +32,10 @@ KEYS = st.sampled_from(["", "a", 'é"'])
 
 class Server:
     def __init__(self, process, port):
-        self.process, self.port = process, port
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="secret", max_retries=0)
+        self.process, self.port, self.url = process, port, f"http://127.0.0.1:{port}/v1"
+        self.log, self.reader = [], threading.Thread(target=lambda: self.log.extend(process.stderr), daemon=True)
+        self.reader.start()
+        self.client = openai.OpenAI(base_url=self.url, api_key="secret", max_retries=0)
 
     def send(self, body, path="/v1/completions", headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -49,13 +51,15 @@ class Server:
 @contextlib.contextmanager
 def serving(*arguments):
     model = [] if "-m" in arguments else ["-m", DEMO]
-    command = [sys.executable, "-m", "ternary", "serve", *model, "--port", "0", *arguments]
+    threads = [] if "-t" in arguments else ["-t", "1"]
+    command = [sys.executable, "-m", "ternary", "serve", *model, *threads, "--port", "0", *arguments]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = next(match[1] for line in process.stderr if (match := re.search(r"serving .*?:(\d+)", line)))
-            yield Server(process, int(port))
+            yield (server := Server(process, int(port)))
             process.terminate()
-            assert "Traceback" not in process.stderr.read()
+            server.reader.join(60)
+            assert "Traceback" not in "".join(server.log)
             assert process.wait(60) == 0 or os.name == "nt"
         finally:
             process.kill()
@@ -205,7 +209,7 @@ LONG_CHAT = [{"role": role, "content": "word " * 100} for _ in range(9) for role
         ("completions", {"prompt": ["a", "word " * 2000]}),
         ("completions", {"prompt": [5] * 2000}),
         ("embeddings", {"input": ["a", "word " * 2000]}),
-        ("embeddings", {"input": [[5], [5] * 2000]}),
+        ("embeddings", {"input": [[5], [5] * 2000], "own_token_ids": True}),
     ],
 )
 def test_what_does_not_fit_in_the_context_is_refused(server, path, body):

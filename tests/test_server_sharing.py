@@ -11,19 +11,19 @@ import time
 
 import numpy as np
 import pytest
+import uvicorn
 from conftest import DEMO
 
 from ternary import LLM, TernaryError
-
-uvicorn = pytest.importorskip("uvicorn")
-
-from ternary.server import listen, parsing, queues, replies, running  # noqa: E402
-from ternary.server.app import Service  # noqa: E402
+from ternary.server import Settings, completions, listen, logprobs, queues, running
+from ternary.server.app import Service
+from ternary.server.connection import Connection
 
 ENDLESS = {"prompt": "Water", "ignore_eos": True, "on_loop": "off", "draft": False}
 SMALL = ENDLESS | {"max_tokens": 4}
 PATIENCE = 60  # seconds; a cap against hangs
 WAITING = 6
+IDS = {"own_token_ids": True}
 
 
 def wait_until(condition):
@@ -80,9 +80,10 @@ class Server:
 def server(monkeypatch, request, tmp_path):
     monkeypatch.setattr(queues, "MAX_WAITING", WAITING)
     path = shutil.copy(DEMO, tmp_path) if getattr(request, "param", None) == "copy" else DEMO
-    with LLM(path, 1, 200_000, n_parallel=2) as llm, listen("127.0.0.1", 0, None) as listener:
+    with LLM(path, 1, 200_000, n_parallel=2) as llm, listen("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
-        server = uvicorn.Server(uvicorn.Config(Service(llm, {}).app, lifespan="off", ws="none", log_config=None))
+        app = Service(llm, Settings()).app
+        server = uvicorn.Server(uvicorn.Config(app, http=Connection, lifespan="off", ws="none", log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         with contextlib.ExitStack() as stack:
@@ -103,7 +104,7 @@ def test_a_full_queue_of_embeddings_leaves_room_and_ends_with_its_clients(server
     model, arrived = server.llm.loaded, []
     encode = model.embedding_ids
     monkeypatch.setattr(model, "embedding_ids", lambda text: arrived.append(text) or encode(text))
-    queued = [server.send({"input": [5] * 50_000}, "/v1/embeddings") for _ in range(1 + WAITING)]
+    queued = [server.send(IDS | {"input": [5] * 50_000}, "/v1/embeddings") for _ in range(1 + WAITING)]
     wait_until(lambda: len(arrived) == len(queued) and server.tokens)
     assert server.answer({"input": "a"}, "/v1/embeddings")[0] == 429
     assert server.answer(SMALL)[0] == 200
@@ -116,16 +117,16 @@ def test_a_full_queue_of_embeddings_leaves_room_and_ends_with_its_clients(server
 
 def test_embeddings_in_pieces_are_the_same(server):
     inputs = [[7] * 300, *([token] * 90 for token in range(4)), [9]]
-    _, reply = server.answer({"input": inputs}, "/v1/embeddings")
+    _, reply = server.answer(IDS | {"input": inputs}, "/v1/embeddings")
     assert np.array_equal([item["embedding"] for item in reply["data"]], server.llm.embed(inputs))
     assert [item["index"] for item in reply["data"]] == list(range(6))
 
 
 def test_sizes_are_checked_before_any_work(server):
     for path, body, cause in [
-        ("embeddings", {"input": [[5]] * 100 + [[]]}, "input 100 is empty"),
-        ("embeddings", {"input": [[5]] * 100 + [[5] * 200_001]}, "context"),
-        ("completions", {"prompt": "a", "n": 128, "logprobs": 20}, f"limit of {parsing.MAX_LOGPROBS}"),
+        ("embeddings", IDS | {"input": [[5]] * 100 + [[]]}, "input 100 is empty"),
+        ("embeddings", IDS | {"input": [[5]] * 100 + [[5] * 200_001]}, "context"),
+        ("completions", {"prompt": "a", "n": 128, "logprobs": 20}, f"limit of {completions.MAX_LOGPROBS}"),
     ]:
         status, reply = server.answer(body, f"/v1/{path}")
         assert status == 400 and cause in reply["error"]["message"]
@@ -144,7 +145,7 @@ def test_parsing_ends_with_its_client(server, monkeypatch):
     assert server.tokens == 0
 
 
-@pytest.mark.parametrize(("owner", "step"), [(parsing, "_fields"), (replies.Reply, "_name")])
+@pytest.mark.parametrize(("owner", "step"), [(completions, "read_fields"), (logprobs.Logprobs, "_name")])
 def test_health_answers_while_a_request_is_parsed_or_its_reply_built(server, monkeypatch, owner, step):
     entered, may_go, original = threading.Event(), threading.Event(), getattr(owner, step)
 
@@ -231,3 +232,25 @@ def test_health_fails_once_the_model_is_overwritten(server):
     assert server.health() == 200
     server.llm.path.write_bytes(b"something else")
     assert server.health() == server.answer(SMALL)[0] == server.answer({"input": "a"}, "/v1/embeddings")[0] == 503
+
+
+def test_a_connection_that_never_finishes_its_headers_is_closed(server, monkeypatch):
+    monkeypatch.setattr("ternary.server.connection._HEADER_SECONDS", 0.5)
+    uploading = server.send(b"{", headers={"Content-Length": "100"})
+    used = server.send(None, "/health")
+    assert used.getresponse().read()
+    silent, partial = (socket.create_connection(("127.0.0.1", server.port), PATIENCE) for _ in range(2))
+    with silent, partial:
+        for connection in (partial, used.sock):
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: local")
+        assert [connection.recv(100) for connection in (silent, partial, used.sock)] == [b""] * 3
+    uploading.send(json.dumps(SMALL)[1:].ljust(99).encode())
+    assert uploading.getresponse().status == 200
+
+
+def test_scoring_an_echoed_prompt_leaves_room_and_ends_with_its_client(server):
+    scoring = server.send({"prompt": [5] * 100_000, "echo": True, "logprobs": 0, "max_tokens": 0})
+    wait_until(lambda: server.tokens)
+    assert server.answer(SMALL)[0] == 200
+    scoring.close()
+    assert server.settled() < 25_000

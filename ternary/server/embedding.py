@@ -1,72 +1,77 @@
-"""Embedding requests, which share the engine with completions."""
+"""Embedding requests and their replies."""
 
-import asyncio
 import base64
-import threading
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from ternary.engine.loaded import LoadedModel
 from ternary.engine.thread import Engine
-from ternary.errors import translated_errors
 from ternary.evaluation import vectors
 from ternary.model.graph import BATCH_TOKENS
-from ternary.server.parsing import Embedding
+from ternary.server.errors import ApiError
+from ternary.server.fields import Fields, read_fields, refuse_the_rest, take, take_texts, token_ids
+from ternary.server.queues import MAX_BODY_BYTES
+from ternary.server.sharing import Sharing
 
-T = TypeVar("T")
-
-
-class Embedder:
-    """Requests take turns, a piece at a time. Those of one pass have a thread to themselves."""
-
-    def __init__(self, engine: Engine, generating: Callable[[], bool]) -> None:
-        self._engine, self._generating = engine, generating
-        self._small, self._large = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._passes = ThreadPoolExecutor(1)  # one at a time and in order, which a lock does not promise
-
-    async def embed(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        thread = self._small if sum(map(len, inputs)) <= BATCH_TOKENS else self._large
-        engine, found = _SharedEngine(self._engine, self._passes, self._generating), list[np.ndarray]()
-        try:
-            for piece in _pieces(inputs):
-                found.extend(await asyncio.get_running_loop().run_in_executor(thread, _embed, engine, piece))
-        finally:
-            engine.dropped.set()
-        return found
+MAX_INPUTS = 2048
 
 
-class _SharedEngine:
-    """The engine for one request: it runs no pass once that is dropped, and leaves generation half of the time."""
+@dataclass
+class Embedding:
+    as_base64: bool = False
+    inputs: list[np.ndarray] = field(default_factory=list)
 
-    def __init__(self, engine: Engine, passes: ThreadPoolExecutor, generating: Callable[[], bool]) -> None:
-        self._engine, self._passes, self._generating = engine, passes, generating
-        self.dropped = threading.Event()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def call(self, function: Callable[[], T]) -> T:
-        def timed() -> tuple[T, float]:
-            started = time.perf_counter()
-            return function(), time.perf_counter() - started
-
-        def turn() -> T:
-            if self.dropped.is_set():
-                raise CancelledError
-            result, seconds = self._engine.call(timed)
-            if self._generating():
-                self.dropped.wait(seconds)
-            return result
-
-        return self._passes.submit(turn).result()
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.inputs))
 
 
-@translated_errors()
-def _embed(engine: _SharedEngine, piece: list[np.ndarray]) -> np.ndarray:
-    return vectors.embed(cast(Engine, engine), [ids.tolist() for ids in piece], "mean", normalize=True)
+def parse_embedding(body: bytes, job: Embedding, model: LoadedModel) -> Iterator[None]:
+    """Fills `job` in steps, between which it can be dropped."""
+    fields = read_fields(body)
+    texts, encoding = take_texts(fields, "input", MAX_INPUTS), take(fields, "encoding_format", str, "float")
+    prefix = take(fields, "prefix", str, "")
+    _check_inputs(texts, prefix, take(fields, "own_token_ids", bool, False))
+    if encoding not in ("float", "base64"):
+        raise ApiError(400, "encoding_format must be float or base64", "encoding_format")
+    if take(fields, "dimensions", int, model.config.width) != model.config.width:
+        raise ApiError(400, f"dimensions can only be the model's own, {model.config.width}", "dimensions")
+    refuse_the_rest(fields)
+    job.as_base64 = encoding == "base64"
+    for index, text in enumerate(texts):
+        if index:
+            yield
+        if not (ids := token_ids(model, prefix + text if prefix else text, model.embedding_ids)):
+            raise ApiError(400, f"input {index} is empty, so it has no vector", "input")
+        job.inputs.append(np.array(ids, np.int32))  # compact, as it may wait long
+
+
+def _check_inputs(texts: list[object], prefix: str, own_token_ids: bool) -> None:
+    if not all(isinstance(text, str | list) for text in texts):
+        raise ApiError(400, "each input must be a string or an array of token ids", "input")
+    has_ids = any(isinstance(text, list) for text in texts)
+    if has_ids and not own_token_ids:
+        raise ApiError(
+            400,
+            "input holds token ids, and another tokenizer's would give wrong vectors. Send text: in LangChain, set "
+            "OpenAIEmbeddings(check_embedding_ctx_length=False). If they are this model's, add own_token_ids: true",
+            "input",
+        )
+    if has_ids and prefix:
+        raise ApiError(400, "a prefix goes only before text, not before token ids", "prefix")
+    if len(prefix) * len(texts) > MAX_BODY_BYTES:
+        raise ApiError(
+            400, f"the prefix, once for each input, is over the limit of {MAX_BODY_BYTES} characters", "prefix"
+        )
+
+
+async def embed(job: Embedding, sharing: Sharing, engine: Engine, pooling: vectors.Pooling | None) -> list[np.ndarray]:
+    def work(engine: Engine, piece: list[np.ndarray]) -> np.ndarray:
+        return vectors.embed(engine, [ids.tolist() for ids in piece], pooling or "mean", normalize=True)
+
+    return [vector for found in await sharing.map(engine, work, _pieces(job.inputs), job.tokens) for vector in found]
 
 
 def _pieces(inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
@@ -80,11 +85,11 @@ def _pieces(inputs: list[np.ndarray]) -> Iterator[list[np.ndarray]]:
     yield inputs[start:]
 
 
-def embedding_reply(job: Embedding, found: list[np.ndarray], name: str) -> dict[str, object]:
-    def item(index: int, vector: np.ndarray) -> dict[str, object]:
+def embedding_reply(job: Embedding, found: list[np.ndarray], name: str) -> Fields:
+    def item(index: int, vector: np.ndarray) -> Fields:
         value = base64.b64encode(vector.astype("<f4").tobytes()).decode() if job.as_base64 else vector.tolist()
         return {"object": "embedding", "index": index, "embedding": value}
 
-    tokens = sum(map(len, job.inputs))
     data = (item(index, vector) for index, vector in enumerate(found))
-    return {"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    usage = {"prompt_tokens": job.tokens, "total_tokens": job.tokens}
+    return {"object": "list", "data": data, "model": name, "usage": usage}

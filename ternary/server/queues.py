@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
 from ternary.server.errors import ApiError
+from ternary.server.request_log import OUTCOME
 
 MAX_BODY_BYTES = 4 << 20
 MAX_WAITING = 128  # requests beyond those being worked on
@@ -15,7 +16,7 @@ MAX_UPLOADS = 512
 MAX_UPLOAD_BYTES = 256 << 20
 _UPLOAD_SECONDS = 60
 _UNREAD_SECONDS = 600
-Handler = Callable[[bytes, Send], Coroutine[Any, Any, None]]
+Handler = Callable[[bytes, Send], Coroutine[Any, Any, str | None]]  # it may return an outcome, for the log
 
 
 class Uploads:
@@ -96,5 +97,5 @@ class Endpoint:
             finally:
                 watcher.cancel()
                 work.cancel()
-        if not work.cancelled():
-            work.result()
+        if outcome := "the client went away or stopped reading" if work.cancelled() else work.result():
+            scope[OUTCOME] = outcome

@@ -1,28 +1,33 @@
-"""From generation events to OpenAI's response objects. Long arrays are iterators, made as they are sent."""
+"""From generation events to OpenAI's completion objects."""
 
-import codecs
 import dataclasses
 import time
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterable
 
 from ternary.engine.loaded import LoadedModel
-from ternary.engine.results import Progress, Result, TokenLogprob
-from ternary.server.parsing import Completion
+from ternary.engine.results import CallDelta, Progress, Result, TokenLogprob
+from ternary.server.completions import Completion
+from ternary.server.errors import ApiError
+from ternary.server.fields import Fields
+from ternary.server.logprobs import Logprobs, TextOffsets, joined
+from ternary.server.running import Running
+from ternary.server.sending import event
 
-Object = dict[str, Any]
-_FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length", "loop": "length"}
+_FINISH_REASONS = {
+    **dict.fromkeys(("eos", "stop"), "stop"),
+    **dict.fromkeys(("length", "context", "loop"), "length"),
+    "tool_calls": "tool_calls",
+}
 
 
 class Reply:
-    """One request's response, whole or in chunks."""
+    """One request's response, whole or in chunks. `prompt_scores` are those of each echoed prompt, if it asks."""
 
-    def __init__(self, model: LoadedModel, name: str, job: Completion) -> None:
+    def __init__(self, model: LoadedModel, name: str, job: Completion, prompt_scores: list[list[TokenLogprob]]) -> None:
         chat, stream = job.chat, job.stream
-        self._model, self._job, self._chat, self._stream = model, job, chat, stream
-        self._offsets = list(map(TextOffsets, job.text_starts))
-        self._spellings: dict[int, bytes] = {}
+        self._job, self._prompt_scores, self._logprobs = job, prompt_scores, Logprobs(model)
+        self._offsets = [TextOffsets(len(text)) for text in job.prompt_texts for _ in range(job.choices_per_prompt)]
         self._envelope = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": ("chat.completion.chunk" if stream else "chat.completion") if chat else "text_completion",
@@ -30,114 +35,109 @@ class Reply:
             "model": name,
         }
 
-    def whole(self, results: list[Result]) -> Object:
-        choices = (self._choice(index, result) for index, result in enumerate(results))
-        return {**self._envelope, "choices": choices, "usage": self._usage(results), **_extras(results)}
+    def whole(self, results: list[Result]) -> Fields:
+        choices = (self._whole_choice(index, result) for index, result in enumerate(results))
+        return {**self._envelope, "choices": choices, "usage": usage(self._job, results), **extras(results)}
 
-    def opening(self, index: int) -> Object:
-        delta = {"role": "assistant", "content": ""}
-        return {
-            **self._envelope,
-            "choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}],
-        }
-
-    def chunk(self, index: int, event: Progress | Result) -> Object:
-        extras = _extras([event]) if isinstance(event, Result) else {}
-        return {**self._envelope, "choices": [self._choice(index, event)], **extras}
-
-    def usage_chunk(self, results: list[Result]) -> Object:
-        return {**self._envelope, "choices": [], "usage": self._usage(results), "timings": _timings(results[0])}
-
-    def _choice(self, index: int, event: Progress | Result) -> Object:
-        repeats = self._stream and isinstance(event, Result)  # its text has already been sent
-        text, logprobs = ("", None) if repeats else (event.text, event.logprobs)
-        choice: Object = {"index": index, "logprobs": None, "finish_reason": None}
-        if not self._chat:
-            choice["text"] = text
-        elif self._stream:
-            choice["delta"] = {"content": text} if text else {}
-        else:
-            choice["message"] = {"role": "assistant", "content": text}
-        if logprobs or (logprobs is not None and not self._stream):
-            choice["logprobs"] = self._chat_logprobs(logprobs) if self._chat else self._text_logprobs(index, logprobs)
-        if isinstance(event, Result):
-            cut_short = self._job.has_schema and event.finish_reason == "stop"  # "stop" would promise whole JSON
-            choice["finish_reason"] = "length" if cut_short else _FINISH_REASONS[event.finish_reason]
-            choice |= _first_loop([event])
-            if event.dropped_messages:
-                choice["dropped_messages"] = event.dropped_messages
-        return choice
-
-    def _chat_logprobs(self, entries: list[TokenLogprob]) -> Object:
-        def described(token: int, logprob: float) -> Object:
-            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
-
-        return {
-            "content": (
-                {**described(entry.token, entry.logprob), "top_logprobs": [described(*pair) for pair in entry.top]}
-                for entry in entries
+    async def stream(self, running: Running) -> AsyncIterator[Iterable[str]]:
+        job = self._job
+        for index in range(len(job.generations) if job.chat or job.echo else 0):
+            opening = {"delta": {"role": "assistant", "content": ""}} if job.chat else self._echo(index)
+            yield event({**self._envelope, "choices": iter([_choice(index) | opening])}, large=job.echo)
+        async for index, update in running.events():
+            if isinstance(update, Result):
+                nothing: Fields = {"delta": {}} if job.chat else {"text": ""}
+                yield self._chunk(index, nothing | self._ending(update), extras([update]))
+            else:
+                yield self._chunk(index, self._progress(index, update))
+        if job.stream_usage:
+            results = await running.results()
+            yield event(
+                {**self._envelope, "choices": [], "usage": usage(job, results), "timings": _timings(results[0])}
             )
-        }
+        yield ["data: [DONE]\n\n"]
 
-    def _text_logprobs(self, index: int, entries: list[TokenLogprob]) -> Object:
-        def offsets() -> Iterator[int]:
-            tokenizer = self._model.tokenizer
-            for entry in entries:
-                yield self._offsets[index].add(tokenizer.piece(entry.token) if entry.token < len(tokenizer) else b"")
+    def failure(self, error: ApiError) -> Iterable[str]:
+        return event(error.body)
 
-        return {
-            "tokens": (self._name(entry.token) for entry in entries),
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": map(self._alternatives, entries),
-            "text_offset": offsets(),
-        }
+    def _chunk(self, index: int, choice: Fields, more: Fields | None = None) -> Iterable[str]:
+        return event({**self._envelope, "choices": [_choice(index) | choice], **(more or {})})
 
-    def _alternatives(self, entry: TokenLogprob) -> dict[str, float]:
-        """The likeliest tokens and the sampled one. Of two with one name, the sampled or else the likelier stands."""
-        named: dict[str, float] = {}
-        for token, logprob in entry.top:
-            named.setdefault(self._name(token), logprob)
-        return named | {self._name(entry.token): entry.logprob}
+    def _whole_choice(self, index: int, result: Result) -> Fields:
+        logprobs = None if result.logprobs is None else self._described(index, result.logprobs)
+        choice: Fields
+        if self._job.chat:
+            choice = {"message": _message(result), "logprobs": logprobs}
+        elif self._job.echo:
+            echo = self._echo(index)
+            choice = {"text": echo["text"] + result.text, "logprobs": logprobs and joined(echo["logprobs"], logprobs)}
+        else:
+            choice = {"text": result.text, "logprobs": logprobs}
+        return _choice(index) | choice | self._ending(result)
 
-    def _bytes(self, token: int) -> bytes:
-        if token not in self._spellings:
-            tokenizer = self._model.tokenizer
-            self._spellings[token] = tokenizer.spelling(token) if token < len(tokenizer) else b""
-        return self._spellings[token]
+    def _progress(self, index: int, progress: Progress) -> Fields:
+        choice: Fields = {"delta": _delta(progress)} if self._job.chat else {"text": progress.text}
+        return choice | {"logprobs": self._described(index, progress.logprobs) if progress.logprobs else None}
 
-    def _name(self, token: int) -> str:
-        return self._bytes(token).decode(errors="backslashreplace")
+    def _echo(self, index: int) -> Fields:
+        prompt = index // self._job.choices_per_prompt
+        text, ids, scores = self._job.prompt_texts[prompt], self._job.generations[index].prompt, self._prompt_scores
+        return {"text": text, "logprobs": self._logprobs.of_prompt(text, ids, scores[prompt]) if scores else None}
 
-    def _usage(self, results: list[Result]) -> Object:
-        prompts = results[:: self._job.choices_per_prompt]
-        prompt, completion = sum(len(r.prompt_tokens) for r in prompts), sum(len(r.tokens) for r in results)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
-        }
+    def _described(self, index: int, entries: list[TokenLogprob]) -> Fields:
+        if self._job.chat:
+            return self._logprobs.of_chat(entries)
+        return self._logprobs.of_text(entries, self._offsets[index])
+
+    def _ending(self, result: Result) -> Fields:
+        dropped = {"dropped_messages": result.dropped_messages} if result.dropped_messages else {}
+        return {"finish_reason": finish_reason(self._job, result), **_first_loop([result]), **dropped}
 
 
-class TextOffsets:
-    """Where each token stands in the prompt followed by the reply: at the character that holds its first byte."""
-
-    def __init__(self, start: int) -> None:
-        self._characters, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
-
-    def add(self, piece: bytes) -> int:
-        self._characters += len(self._decoder.decode(piece[:1]))
-        unfinished, _ = self._decoder.getstate()
-        offset = self._characters - 1 if piece and not unfinished else self._characters
-        self._characters += len(self._decoder.decode(piece[1:]))
-        return offset
+def finish_reason(job: Completion, result: Result) -> str:
+    cut_short = job.is_constrained and result.finish_reason == "stop"  # "stop" would promise a reply that fits
+    return "length" if cut_short else _FINISH_REASONS[result.finish_reason]
 
 
-def _extras(results: list[Result]) -> Object:
+def usage(job: Completion, results: list[Result]) -> Fields:
+    prompts = results[:: job.choices_per_prompt]
+    prompt, completion = sum(len(r.prompt_tokens) for r in prompts), sum(len(r.tokens) for r in results)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
+        "completion_tokens_details": {"reasoning_tokens": sum(result.reasoning_tokens for result in results)},
+    }
+
+
+def extras(results: list[Result]) -> Fields:
+    """The top-level fields that OpenAI lacks."""
     return {"timings": _timings(results[0]), **_first_loop(results)}
 
 
-def _timings(result: Result) -> Object:
+def _choice(index: int) -> Fields:
+    return {"index": index, "logprobs": None, "finish_reason": None}
+
+
+def _message(result: Result) -> Fields:
+    return result.message | ({"content": None} if result.tool_calls and not result.text else {})
+
+
+def _delta(progress: Progress) -> Fields:
+    calls = [_call_delta(progress.call)] if progress.call else []
+    delta = {"content": progress.text, "reasoning_content": progress.reasoning, "tool_calls": calls}
+    return {name: value for name, value in delta.items() if value}
+
+
+def _call_delta(call: CallDelta) -> Fields:
+    if call.id is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _timings(result: Result) -> Fields:
     """With llama-server's names."""
     return {
         "cache_n": result.cached_tokens,
@@ -148,5 +148,5 @@ def _timings(result: Result) -> Object:
     }
 
 
-def _first_loop(results: list[Result]) -> Object:
+def _first_loop(results: list[Result]) -> Fields:
     return next(({"loop": dataclasses.asdict(result.loop)} for result in results if result.loop), {})

@@ -12,17 +12,17 @@ import uvicorn
 from ternary.errors import TernaryError
 from ternary.llm import LLM
 from ternary.server.app import Service
-from ternary.server.guard import Guard, is_loopback
-from ternary.server.parsing import Fields
+from ternary.server.connection import Connection
+from ternary.server.guard import Access
+from ternary.server.request_log import in_background, logged
+from ternary.server.settings import Settings
 
 _GRACE_SECONDS = 3  # for running replies, once a signal asks the server to stop
 # The engine takes the GIL many times a token, and by default would wait 5 ms each time for a thread that is parsing.
 _SWITCH_SECONDS = 0.0002
 
 
-def listen(host: str, port: int, api_key: str | None) -> socket.socket:
-    if not api_key and not is_loopback(host):
-        raise TernaryError(f"other computers could reach {host!r}, so listening there needs --api-key")
+def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -31,16 +31,27 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def run_server(
-    llm: LLM, listener: socket.socket, api_key: str | None, defaults: Fields, on_ready: Callable[[str], None]
-) -> None:
+def address(listener: socket.socket) -> str:
+    """One that a browser on this computer can open."""
     host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def run_server(
+    llm: LLM,
+    listener: socket.socket,
+    access: Access,
+    settings: Settings,
+    on_ready: Callable[[str], None],
+    write_log: Callable[[str], None],
+) -> None:
     engine = llm.loaded.engine()
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
-            on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+            on_ready(address(listener))
 
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             if not self.should_exit:  # a second Ctrl-C would tear requests down with tracebacks
@@ -51,16 +62,17 @@ def run_server(
             asyncio.get_running_loop().call_later(_GRACE_SECONDS, engine.close)
             await super().shutdown(sockets)
 
-    app = Guard(Service(llm, defaults).app, is_loopback(host), api_key)
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        ws="none",
-        log_level="error",
-        proxy_headers=False,
-        timeout_graceful_shutdown=2 * _GRACE_SECONDS,
-    )
     # uvicorn raises the signal again once it has stopped, which would turn a clean stop into a killed process.
     signal.signal(signal.SIGTERM, lambda *_: None)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    Server(config).run([listener])
+    with in_background(write_log) as write:
+        config = uvicorn.Config(
+            logged(access.guarded(Service(llm, settings).app), write),
+            http=Connection,
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            proxy_headers=False,
+            timeout_graceful_shutdown=2 * _GRACE_SECONDS,
+        )
+        Server(config).run([listener])

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from itertools import islice
 
 from starlette.types import Send
 
@@ -11,6 +12,7 @@ from ternary.server.errors import ApiError, as_api_error
 from ternary.server.workers import Workers
 
 _PART_BYTES = 1 << 20  # a longer reply is made as the client reads it
+_PIECES_AT_ONCE = 1000  # of one event; only an echoed prompt's log-probabilities have more
 
 
 async def send_json(send: Send, value: object, workers: Workers) -> None:
@@ -45,23 +47,32 @@ def json_pieces(value: object) -> Iterator[str]:
         yield json.dumps(value)
 
 
-async def send_events(send: Send, chunks: AsyncIterator[object]) -> None:
-    """A stream that fails ends with the error, in place of [DONE]."""
+def event(value: object, name: str | None = None, large: bool = False) -> Iterator[str]:
+    """A server-sent event. A large one comes in pieces."""
+    yield f"event: {name}\ndata: " if name else "data: "
+    yield from json_pieces(value) if large else [json.dumps(value, default=list)]
+    yield "\n\n"
+
+
+async def send_events(
+    send: Send, events: AsyncIterator[Iterable[str]], failure: Callable[[ApiError], Iterable[str]]
+) -> ApiError | None:
+    """A stream that fails ends with what `failure` makes of the error, which is also returned."""
     await _start(send, {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"})
     try:
-        async for chunk in chunks:
-            await _write(send, _event(chunk))
-            await asyncio.sleep(0)  # neither of the other waits lets go while there is a backlog
+        async for each in events:
+            pieces = iter(each)
+            while text := "".join(islice(pieces, _PIECES_AT_ONCE)):
+                await _write(send, text.encode())
+                await asyncio.sleep(0)  # neither of the other waits lets go while there is a backlog
     except Exception as error:
-        await _write(send, _event(as_api_error(error).body), more=False)
+        explained = as_api_error(error)
+        await _write(send, "".join(failure(explained)).encode(), more=False)
         if not isinstance(error, ApiError | TernaryError):
             raise  # for the log
-    else:
-        await _write(send, b"data: [DONE]\n\n", more=False)
-
-
-def _event(value: object) -> bytes:
-    return f"data: {json.dumps(value, default=list)}\n\n".encode()
+        return explained
+    await _write(send, b"", more=False)
+    return None
 
 
 async def _start(send: Send, headers: dict[str, str]) -> None:
