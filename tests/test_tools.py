@@ -201,11 +201,11 @@ def test_tool_choice(models, family):
         assert without.tool_calls == [] and "A tool." not in spelled(llm, without.prompt_tokens)
 
 
-def test_none_keeps_the_prompt_and_bans_the_call(models):
+def test_none_bans_the_call(models):
     llm = models("tagged")
     options = {"logit_bias": {llm.tokenize("<tool_call>")[-1]: 100}, "max_tokens": 3, **PLAIN}
     auto, none = (llm.chat(user("Hi"), tool_choice=choice, **options) for choice in ("auto", "none"))
-    assert auto.prompt_tokens == none.prompt_tokens and auto.tokens[0] not in none.tokens
+    assert "A tool." not in spelled(llm, none.prompt_tokens) and auto.tokens[0] not in none.tokens
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -231,9 +231,16 @@ def test_reasoning_comes_before_a_call(models):
     assert (own.reasoning, calls_of(own)) == ("Hm.", [OSLO])
 
 
+def test_a_trained_model_may_indent_its_calls(models):
+    listed = json.dumps([{"name": name, "arguments": arguments} for name, arguments in (SUM, OSLO)], indent=2)
+    assert calls_of(says(models("listed"), f"<tool_call>\n{listed}\n</tool_call>", **PLAIN)) == [SUM, OSLO]
+    compact = written("json", SUM).replace(" ", "").replace("\n", "")
+    assert calls_of(says(models("json"), compact, **PLAIN)) == [SUM]
+
+
 def test_a_generic_model_may_be_loose_about_the_tag(models):
     llm, call = models("generic"), written("generic", OSLO).removeprefix("<tool_call>")
-    for text in (call, f"```json\n{call}", call.replace("[", "").replace("]", "")):
+    for text in (call, "```json\n" + call.replace('{"name"', '{\n  "name"'), call.replace("[", "").replace("]", "")):
         result = says(llm, text, **PLAIN)
         assert (result.text, calls_of(result)) == ("", [OSLO])
     for text in ('{"name": "add", "age": 3}', "```json\n[", "```python\n1\n```"):

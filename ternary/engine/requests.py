@@ -93,9 +93,8 @@ class RequestReader:
         """Without `truncate`, a conversation that leaves no room for a reply raises ContextError."""
         self._check_generates()
         chat = options if isinstance(options, ChatOptions) else ChatOptions(**vars(options))
-        # Tools that may not be called stay in the prompt, and so in the cache, if a token can be banned instead.
-        offer = chat.offer
-        tools = offer.definitions if offer.definitions and (offer.callable or self._abilities.call_token) else []
+        # A model that is shown a tool which it may not call writes nonsense in place of the call.
+        tools = chat.offer.definitions if chat.offer.callable else []
         prompter = Prompter(self.chat_template, self._abilities, tools, self._variables(chat))
         if truncate:
             ids, dropped = fit_conversation(prompter, self.tokenizer, messages, self.context, chat.max_tokens)

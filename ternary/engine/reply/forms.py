@@ -79,7 +79,7 @@ class Forms:
         is_free = not offer.is_required and not has_answer
 
         def compiled() -> tuple[Toolset, "Grammar"]:
-            tools = Toolset(offer.callable, native or "json")
+            tools = Toolset(offer.callable, native)
             return tools, CallGrammar(tools, start, end, offer.is_parallel, may_be_empty=is_free).compile(grammars)
 
         tools, grammar = grammars.remembered((offer.key, is_free), compiled)

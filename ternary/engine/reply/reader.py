@@ -190,8 +190,7 @@ class Reader:
         if piece and calls and calls.untagged and (match := calls.untagged.match(start, partial=True)):
             if match.partial:
                 return
-            call = start[match.start("call") :]
-            if self._begin_call(_NO_TOKEN, call):
+            if self._begin_call(_NO_TOKEN, b"".join(start[match.start("call") :].split())):
                 return
         self._begin_answer(token)
 

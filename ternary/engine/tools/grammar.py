@@ -16,13 +16,15 @@ from ternary.errors import TernaryError
 MAX_CHARACTERS = 1 << 22  # of the grammar, in which each parameter has its own copy of the definitions that it needs
 _LIMITS = LLParserLimits(initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000)  # its own are for one schema
 _MOST_UNORDERED = 64  # parameters; a rule's argument has a bit for each
-_BLANK = f"/({WHITESPACE})/"
+_GAP = f"/({WHITESPACE})/"  # around a call
+_SOME_GAP = f"{_GAP} & /(?s:.+)/"
+_SPACE = "[ ]?"
 _ANYTHING = "(?s:.*)"
 _PATTERN_ITEM = re.compile(r"\\[pP]\{[^{}]*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 _ANY_VALUE = r"/((?s:.*)\n)?<\/parameter>\n/"
 _HOLDS_THE_END = r"/((?s:.*)\n)?<\/parameter>(\n(?s:.*))?/"
 # An agent's many tools should not be refused for one `uniqueItems`: what cannot be enforced is checked afterwards.
-_JSON_OPTIONS = {"whitespace_pattern": WHITESPACE, "lenient": True, "coerce_one_of": True}
+_JSON_OPTIONS = {"lenient": True, "coerce_one_of": True}
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _FORMATS = {
@@ -49,7 +51,8 @@ class CallGrammar:
             raise
 
     def _source(self, names: list[str]) -> str:
-        rules, calls = _Rules(), []
+        # The generic prompt shows a call on one line, and a weak model would spend its tokens on indentation.
+        rules, calls = _Rules(WHITESPACE if self._tools.syntax else _SPACE), []
         for name in names:
             with refusals(f"the tool {name!r}"):
                 write = _tagged_call if self._tools.syntax == "tagged" else _json_call
@@ -58,10 +61,11 @@ class CallGrammar:
         if self._tools.syntax == "tagged":
             body = f'"\\n" {call}'
         else:
-            listed = f"{call} ({rules.spaced(',')} {call})*" if self._is_parallel else call
-            body = f"({call} | {rules.spaced('[')} ({listed}){'?' * self._may_be_empty} {rules.spaced(']')})"
+            comma, start, end = (rules.lexeme(text) for text in (f'"," {_GAP}', f'{_GAP} "[" {_GAP}', f'{_GAP} "]"'))
+            listed = f"{call} ({comma} {call})*" if self._is_parallel else call
+            body = f"({rules.lexeme(_SOME_GAP)}? {call} | {start} ({listed}){'?' * self._may_be_empty} {end})"
             is_text = closing.startswith('"')  # then one lexeme, so that its blank space is not taken for another's
-            closing = rules.lexeme(f"{_BLANK} {closing}") if is_text else f'"\\n"? {closing}'
+            closing = rules.lexeme(f"{_GAP} {closing}") if is_text else f'"\\n"? {closing}'
         return f'start: {opening} {body} {closing} "\\n"?\n{rules}'
 
 
@@ -75,7 +79,8 @@ def untagged_call(tools: Toolset) -> "regex.Pattern[bytes]":
 class _Rules:
     """Each method defines something, once, and gives its name."""
 
-    def __init__(self) -> None:
+    def __init__(self, whitespace: str) -> None:
+        self.blank, self._json_options = f"/({whitespace})/", _JSON_OPTIONS | {"whitespace_pattern": whitespace}
         self._size = 0
         self._names: dict[tuple[str, str, str], str] = {}
         self._lines: list[str] = []
@@ -89,11 +94,11 @@ class _Rules:
     def lexeme(self, body: str) -> str:
         return self._define("L", "", body)
 
-    def spaced(self, *texts: str, then_blank: bool = False) -> str:
-        return self.lexeme(" ".join(f"{_BLANK} {lark_text(text)}" for text in texts) + f" {_BLANK}" * then_blank)
+    def key(self, key: str) -> str:
+        return self.lexeme(f"{self.blank} {lark_text(json.dumps(key, ensure_ascii=False) + ':')} /{_SPACE}/")
 
     def json(self, schema: Schema, part: Node) -> str:
-        return self.rule(f"%json {json.dumps(schema.excerpt(part) | {'x-guidance': _JSON_OPTIONS})}")
+        return self.rule(f"%json {json.dumps(schema.excerpt(part) | {'x-guidance': self._json_options})}")
 
     def arguments(self, parameters: Parameters, named: list[str], other: str | None, comma: str, end: str) -> str:
         """`named` has a rule for each named parameter, and `other` is the one for the rest."""
@@ -139,17 +144,14 @@ def _all_set(bits: list[int]) -> str:
 
 
 def _json_call(rules: _Rules, name: str, parameters: Parameters) -> str:
-    schema = parameters.schema
-    head = rules.spaced("{", '"name"', ":", json.dumps(name), ",", '"arguments"', ":", then_blank=True)
+    schema, end = parameters.schema, rules.lexeme(f'{rules.blank} "}}"')
     if parameters.is_plain and len(parameters.named) <= _MOST_UNORDERED:
-        named = [
-            f"{rules.spaced(json.dumps(key, ensure_ascii=False), ':', then_blank=True)} {rules.json(schema, each.node)}"
-            for key, each in parameters.named.items()
-        ]
-        arguments = '"{" ' + rules.arguments(parameters, named, None, rules.spaced(","), rules.spaced("}"))
+        named = [f"{rules.key(key)} {rules.json(schema, each.node)}" for key, each in parameters.named.items()]
+        arguments = '"{" ' + rules.arguments(parameters, named, None, '","', end)
     else:
         arguments = rules.json(schema, {"type": "object", "allOf": [schema.root]})
-    return rules.rule(f"{head} {arguments} {rules.spaced('}')}")
+    head = f'"{{" {rules.key("name")} {lark_text(json.dumps(name) + ",")} {rules.key("arguments")}'
+    return rules.rule(f"{head} {arguments} {end}")
 
 
 def _tagged_call(rules: _Rules, name: str, parameters: Parameters) -> str:

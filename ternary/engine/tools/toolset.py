@@ -13,8 +13,8 @@ from ternary.errors import ModelError
 
 
 class Toolset:
-    def __init__(self, definitions: Sequence[Definition], syntax: CallSyntax) -> None:
-        self.syntax = syntax
+    def __init__(self, definitions: Sequence[Definition], syntax: CallSyntax | None) -> None:
+        self.syntax = syntax  # None for the generic prompt's JSON
         self.parameters: dict[str, Parameters] = {}
         for function in (definition["function"] for definition in definitions):
             with refusals(f"the tool {function['name']!r}"):
