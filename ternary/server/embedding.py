@@ -69,7 +69,7 @@ def _check_inputs(texts: list[object], prefix: str, own_token_ids: bool) -> None
 
 async def embed(job: Embedding, sharing: Sharing, engine: Engine, pooling: vectors.Pooling | None) -> list[np.ndarray]:
     def work(engine: Engine, piece: list[np.ndarray]) -> np.ndarray:
-        return vectors.embed(engine, [ids.tolist() for ids in piece], pooling or "mean", normalize=True)
+        return vectors.embed(engine, [ids.tolist() for ids in piece], pooling, normalize=True)
 
     return [vector for found in await sharing.map(engine, work, _pieces(job.inputs), job.tokens) for vector in found]
 

@@ -121,7 +121,9 @@ def _choice(index: int) -> Fields:
 
 
 def _message(result: Result) -> Fields:
-    return result.message | ({"content": None} if result.tool_calls and not result.text else {})
+    """Of a message that was continued, only what is new, as in a stream."""
+    message = dataclasses.replace(result, continued=None).message
+    return message | ({"content": None} if result.tool_calls and not result.text else {})
 
 
 def _delta(progress: Progress) -> Fields:
