@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 
 from ternary import LLM, Loop, find_loop
 from ternary.loops import LoopDetector
+from ternary.loops.counters import MOST_PER_ROW, Counters
 from ternary.loops.passages import Passages
 from ternary.loops.stop import HORIZON, Stop
 from ternary.sampling import Candidates, Temperature
@@ -125,6 +128,111 @@ def test_what_is_settled_stays_and_nothing_is_cut_before_the_horizon(parts):
     assert settled == sorted(settled)
     if cut is not None:
         assert cut >= settled[-1] and len(settled) >= alarm(tokens) + HORIZON
+
+
+def read(text, prompt=""):
+    """The text that `stop` delivers, and the most tokens that it holds. Each digit is a token, as in most models."""
+    pieces = [re.findall(r" ?[A-Za-z]+|.", each, re.DOTALL) for each in (prompt, text)]
+    vocabulary = sorted({*pieces[0], *pieces[1]})
+    ids = {piece: token for token, piece in enumerate(vocabulary)}
+    stop, held = Stop([ids[piece] for piece in pieces[0]], lambda token: vocabulary[token].encode()), 0
+    for length, piece in enumerate(pieces[1], 1):
+        if (kept := stop.push(ids[piece])) is not None:
+            return "".join(pieces[1][:kept]), held
+        held = max(held, length - stop.settled)
+    return text, held
+
+
+def rows(row, numbers):
+    return "".join(row.replace("#", str(number)) for number in numbers)
+
+
+def drawn(choices, count, weights=None):
+    return random.Random(0).choices(choices, weights, k=count)
+
+
+CHECKLIST = "Day #: [ ] Drink water and go for a walk\n"
+TEAMS = ["Ash", "Beech", "Cedar", "Elm", "Fir", "Hazel", "Larch", "Maple", "Oak", "Pine", "Rowan", "Yew"]
+RAMBLING = ["To start a new year, you begin a new year. ", "You begin a new year to start a new year. ", "A new year. "]
+DRIFTS = {
+    "counter": ("", rows("goes to #, ", range(1, 400))),
+    "two counters": ("", "".join(f"then {n} is followed by {3 * n}, " for n in range(5, 300))),
+    "despite a date": ("Today is 2 May 2024.", rows("#. Cats are nice.\n", range(1, 400))),
+    "rows past the request": ("Write 30 rows.", rows("#,open,0\n", range(1, 400))),
+    "sentences at random": ("", "".join(drawn(RAMBLING, 300))),
+    "without spaces": ("", rows("然后是第#个。", range(1, 400))),
+}
+
+
+@pytest.mark.parametrize("name", DRIFTS)
+def test_drift_is_cut_although_the_detector_may_not_see_it(name):
+    prompt, text = DRIFTS[name]
+    assert 0 < len(read(text, prompt)[0]) < len(text) / 4
+
+
+def test_drift_that_is_left_in_time_is_delivered_whole():
+    text = rows("goes to #, ", range(1, 210))
+    delivered, held = read(text + "and there it ends. " + text)
+    assert delivered == text + "and there it ends. " + text and held > 950
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"),
+    [
+        ("Make a 365-day checklist.", rows(CHECKLIST, range(1, 366))),
+        ("Make a checklist for each day of a year.", rows(CHECKLIST, range(1, 366))),
+        ("Write 200 inserts, from id 5001.", rows("INSERT INTO users (id) VALUES (#);\n", range(5001, 5201))),
+        ("Go on to 1,500.", rows("goes to #, ", range(1100, 1501))),
+        ("Go on to four hundred.", rows("goes to #, ", range(1, 401))),
+        ("Count down from 400.", rows("# seconds are left\n", range(400, 0, -1))),
+        ("Number these:" + "\nx" * 300, rows("# is done now\n", range(1, 301))),
+        ("Zähle bis tausend.", rows("# ", range(1, 1001))),
+        ("", "".join(f"It was {n} degrees outside. " for n in drawn(range(40), 400))),
+        ("", "".join(f"{n},{label}\n" for n, label in enumerate(drawn(["yes", "no"], 500, [3, 1])))),
+        ("", "".join(f"{home} is host to {away} today.\n" for home, away in permutations(TEAMS, 2)) * 2),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_long_list_that_is_getting_somewhere_is_neither_cut_nor_held(prompt, text):
+    delivered, held = read(text, prompt)
+    assert delivered == text and held < 32
+
+
+def test_a_near_cycle_is_spared_until_its_counter_passes_the_number_asked_for(llm):
+    tokens, piece = encode(llm, rows(CHECKLIST, range(1, 201))), llm.loaded.tokenizer.piece
+    assert alarm(tokens) + 2 * HORIZON < len(tokens)
+
+    def days_kept(prompt):
+        kept = next(filter(None, map(Stop(encode(llm, prompt), piece).push, tokens)), None)
+        return b"".join(map(piece, tokens[:kept])).count(b"Day")
+
+    assert days_kept("Make a 200-day checklist.") == 200
+    assert 80 <= days_kept("Make an 80-day checklist.") <= 80 + MOST_PER_ROW + 1
+    assert days_kept("Make a checklist.") < 25
+
+
+def test_a_counter_that_keeps_starting_again_is_not_spared_for_ever():
+    counters, spared = Counters(lambda: b"30 days"), []
+    for _ in range(15):
+        for day in range(1, 30):
+            counters.push(day)
+        spared.append(counters.is_heading_somewhere())
+    assert spared == [True] * 13 + [False] * 2  # 12 rounds of 30 rows end in the 13th of 29
+
+
+def test_drift_through_the_engine(llm):
+    tokens = encode(llm, rows(" goes to #,", range(1, 400)))
+    assert find_loop(tokens) is None
+    cut, whole = (streamed(llm, max_tokens=limit, **script(llm, tokens)) for limit in (None, 600))
+    assert (cut.finish_reason, cut.tokens) == ("loop", tokens[: len(cut.tokens)]) and len(cut.tokens) < 400
+    assert (whole.finish_reason, whole.tokens, whole.loop) == ("length", tokens[:600], cut.loop)
+
+
+def test_a_schema_spares_drift_that_it_bounds(llm):
+    tokens, piece = encode(llm, rows(" goes to #,", range(1, 400))), llm.loaded.tokenizer.piece
+    bounded = Stop([], piece, lambda tokens, start: len(tokens))
+    assert not any(map(bounded.push, tokens))
+    assert (bounded.at_limit(), bounded.settled, bounded.loop) == (None, len(tokens), None)
 
 
 def test_a_verdict_takes_few_passes_and_other_requests_go_on(llm, monkeypatch):

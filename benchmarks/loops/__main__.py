@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import answers
 import click
@@ -88,40 +89,79 @@ def text(folders: tuple[Path, ...], models: tuple[Path, ...], split: str) -> Non
 
 
 @main.command()
+@click.argument("folders", nargs=-1, required=True, type=FOLDER)
+@click.option("-m", "--model", required=True, type=FILE, help="A GGUF, for its tokenizer.")
+@click.option("--most", default=60, show_default=True, help="Files of each kind.")
+@split_option
+def files(folders: tuple[Path, ...], model: Path, most: int, split: str) -> None:
+    """The default on the long files under FOLDERS, as if a model had written them."""
+    tokenizer, paths = Tokenizer(GGUFFile(model).metadata), texts.list_files(list(folders), split)
+    row("Files", "Count", "Tokens", "Suspected of drift", "Cut")
+    for kind in texts.SUFFIXES:
+        encoded = (tokenizer.encode(document, add_bos=False) for _, document in texts.documents(paths, kind))
+        long = list(islice((ids[: texts.LONGEST_FILE] for ids in encoded if len(ids) >= texts.SHORTEST_FILE), most))
+        counts = (sum(test(ids, tokenizer.piece) for ids in long) for test in (texts.is_suspected, texts.is_cut))
+        row(kind, len(long), sum(map(len, long)), *counts)
+
+
+@main.command()
 @models_option
+@click.option("--sampled", multiple=True, type=(FILE, int), help="A model, and how many openings for each sampling.")
 @click.option("--asked", multiple=True, type=(FILE, int), help="A chat model, and how many requests to put to it.")
-@click.option("--answers", "answer_count", default=120, show_default=True, help="Right answers for each vocabulary.")
+@click.option("--answers", "vocabularies", multiple=True, type=(FILE, int), help="A model, and how many right answers.")
+@click.option("--long", multiple=True, type=FILE, help="A model in whose vocabulary to replay the long answers.")
 @click.option("--rerun", is_flag=True, help="Run the models under the default too, rather than replay their runs.")
 @split_option
 @cache_option
 @threads_option
 def stop(
-    models: Counted, asked: Counted, answer_count: int, rerun: bool, split: str, cache: Path, threads: int
+    models: Counted,
+    sampled: Counted,
+    asked: Counted,
+    vocabularies: Counted,
+    long: tuple[Path, ...],
+    rerun: bool,
+    split: str,
+    cache: Path,
+    threads: int,
 ) -> None:
     """The default beside `off`: on openings, on requests for repetitive text, and on right answers to those."""
-    row("Runs", "Count", "End by themselves", "With an alarm", "Changed", "Endless, stopped", "Drifting, stopped")
+    row("Runs", "Count", "End in time", "With an alarm", "Changed", "End late, cut", "Cycling, cut", "Drifting, cut")
+    load = partial(runs.Model, cache=cache, threads=threads)
 
-    def compare(label: str, model: runs.Model, plain: list[runs.Run], real: bool) -> None:
-        prompts = [run.prompt for run in plain]
-        default = model.generate(prompts, runs.LENGTH, "stop") if real else list(map(model.replay, plain))
-        pairs = list(zip(plain, default, strict=True))
+    def compare(label: str, model: runs.Model, plain: list[runs.Run], default: list[runs.Run] | None = None) -> None:
+        pairs = list(zip(plain, default or map(model.replay, plain), strict=True))
         ending = [(off, run) for off, run in pairs if runs.ends_within_horizon(off)]
         alarms = sum(runs.first_alarm(off) is not None for off, _ in ending)
-        endless = [run.finish_reason == "loop" for off, run in pairs if runs.is_endless(off)]
-        drifting = [run.finish_reason == "loop" for off, run in pairs if runs.is_drifting(off)]
-        stopped = (f"{sum(found)}/{len(found)}" for found in (endless, drifting))
-        row(label, len(pairs), len(ending), alarms, sum(off != run for off, run in ending), *stopped)
+        kinds = (runs.ends_late, runs.is_cycling, partial(runs.is_drifting, model=model))
+        cuts = ([run.finish_reason == "loop" for off, run in pairs if is_kind(off)] for is_kind in kinds)
+        shares = (f"{sum(cut)}/{len(cut)}" if cut else "" for cut in cuts)
+        row(f"{model.name}: {label}", len(pairs), len(ending), alarms, sum(off != run for off, run in ending), *shares)
+
+    def run_and_compare(label: str, model: runs.Model, prompts: list[str], **options: Any) -> None:
+        plain = model.generate(prompts, runs.LENGTH, **options)
+        if rerun:
+            compare(label, model, plain, model.generate(prompts, runs.LENGTH, "stop", **options))
+        else:
+            compare(label, model, [model.in_full(run, **options) for run in plain])
+
+    def replay_answers(label: str, model: runs.Model, pairs: list[tuple[str, str]]) -> None:
+        compare(label, model, [run for pair in pairs if (run := model.answered(*pair))])
 
     for path, count in models:
-        model = runs.Model(path, cache, threads)
-        compare(f"{model.name}: openings", model, model.generate(runs.openings(split, count), runs.LENGTH), rerun)
-        if answer_count:
-            written = [model.answered(*pair) for pair in answers.repetitive(split, answer_count)]
-            compare(f"{model.name}: right answers", model, [run for run in written if run], False)
+        run_and_compare("openings", load(path), runs.openings(split, count))
+    for path, count in sampled:
+        for name, options in runs.SAMPLINGS.items():
+            run_and_compare(name, load(path), runs.openings(split, count), **options)
     for path, count in asked:
-        model = runs.Model(path, cache, threads)
-        prompts = [model.as_chat(request) for request, _ in answers.repetitive(split, count)]
-        compare(f"{model.name}: requests", model, model.generate(prompts, runs.LENGTH), rerun)
+        model = load(path)
+        run_and_compare("requests", model, [model.as_chat(request) for request, _ in answers.repetitive(split, count)])
+        simple = model.generate(list(map(model.as_chat, answers.SIMPLE_REQUESTS)), runs.SHORT_LENGTH)
+        compare("its own answers", model, [run for run in simple if run.finish_reason == "eos"])
+    for path, count in vocabularies:
+        replay_answers("right answers", load(path), answers.repetitive(split, count))
+    for path in long:
+        replay_answers("long answers", load(path), answers.long(split))
 
 
 @main.command()
@@ -150,12 +190,12 @@ def escape(
     row("Remedy", "Ends in a loop", "12 words three times", "Distinct 4-grams", "Perplexity", "Of new text")
     for remedy in remedies or runs.REMEDIES:
         options = {"ignore_eos": True, **runs.REMEDIES[remedy]}
-        by_model = [writer.generate(looping, runs.REMEDY_LENGTH, **options) for writer, looping in prompts]
+        by_model = [writer.generate(looping, runs.SHORT_LENGTH, **options) for writer, looping in prompts]
         written = [run for model_runs in by_model for run in model_runs]
         stuck, thrice = (
             share(sum(map(test, written)), len(written)) for test in (runs.still_loops, runs.has_12_words_thrice)
         )
-        distinct = sum(map(runs.distinct_4grams, written)) / len(written)
+        distinct = sum(runs.distinct_4grams(run.tokens) for run in written) / len(written)
         scores = scorer.perplexities([run for model_runs in by_model for run in model_runs[:judged]])
         row(remedy, stuck, thrice, f"{distinct:.3f}", *scores)
 

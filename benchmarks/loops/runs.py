@@ -1,10 +1,11 @@
-"""Greedy runs of real models, kept on disk, and measures of the text they write."""
+"""Runs of real models, kept on disk, and measures of the text they write."""
 
 import hashlib
 import json
 import random
 import re
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from texts import split_of
 
 import ternary
 from ternary.loops import LoopDetector, find_loop
-from ternary.loops.near import CHECK_EVERY
+from ternary.loops.near import CHECK_EVERY, phrases
 from ternary.loops.stop import HORIZON
 
 OPENINGS = (
@@ -57,10 +58,16 @@ REMEDIES: dict[str, dict[str, Any]] = {
     "repeat-penalty 1.3, whole text": {"repeat_penalty": 1.3, "repeat_last_n": -1},
     "DRY 0.8, no breakers": {"dry_multiplier": 0.8, "dry_sequence_breakers": []},
 }
+# Both turn exact cycles into drifting ones.
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "temperature 0.2": {"temperature": 0.2, "seed": 0},
+    "repeat-penalty 1.05": {"repeat_penalty": 1.05},
+}
 BATCH = 16
 LENGTH = 1536  # of a run that shows whether the model ends by itself
-REMEDY_LENGTH = 512
-TAIL = 256
+FULL_LENGTH, FULL_CONTEXT = 2560, 4096  # for a run that has by then neither ended nor come into an exact cycle
+SHORT_LENGTH = 512
+TAIL, DRIFTING_TAIL = 256, 1536
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,10 @@ class Model:
     def llm(self) -> Any:
         return ternary.LLM(self._path, n_threads=self._threads, n_parallel=BATCH)
 
+    @cached_property
+    def _long_llm(self) -> Any:
+        return ternary.LLM(self._path, n_threads=self._threads, n_ctx=FULL_CONTEXT)
+
     def _file(self, kind: str, *key: object) -> Path:
         digest = hashlib.sha256(json.dumps([self._path.name, *key]).encode()).hexdigest()[:24]
         return self._cache / f"{kind}-{digest}.json"
@@ -98,6 +109,22 @@ class Model:
                 files[prompt].write_text(json.dumps(asdict(run)))
         return [Run(**json.loads(files[prompt].read_text())) for prompt in prompts]
 
+    def in_full(self, run: Run, **options: Any) -> Run:
+        """The run, carried on under `off` if it is too early to say what becomes of it."""
+        if run.finish_reason == "eos" or is_cycling(run):
+            return run
+        file = self._file("full", run.prompt, run.tokens, options)
+        if not file.exists():
+            settings = {"max_tokens": FULL_LENGTH - len(run.tokens), "temperature": 0, "on_loop": "off", **options}
+            rest = self._long_llm.generate(run.prompt_tokens + run.tokens, **settings)
+            tokens = run.tokens + rest.tokens
+            full = replace(run, tokens=tokens, text=self.spell(tokens), finish_reason=rest.finish_reason)
+            file.write_text(json.dumps(asdict(full)))
+        return Run(**json.loads(file.read_text()))
+
+    def spell(self, tokens: list[int]) -> str:
+        return b"".join(map(self.llm.loaded.tokenizer.piece, tokens)).decode(errors="replace")
+
     def as_chat(self, request: str) -> str:
         """The raw prompt that the model's chat template makes of a request."""
         model = self.llm.loaded
@@ -107,12 +134,12 @@ class Model:
     def answered(self, request: str, answer: str) -> Run | None:
         """As if the model had written the answer and ended. None if its context is too short for that."""
         prompt, tokens = self.llm.tokenize(request + "\n"), self.llm.loaded.tokenizer.encode_continuation(answer)
-        text = b"".join(map(self.llm.loaded.tokenizer.piece, tokens)).decode()
+        text = self.spell(tokens)
         return Run(request, prompt, tokens, text, "eos") if len(prompt) + len(tokens) < self.llm.n_ctx else None
 
     def replay(self, run: Run) -> Run:
         """What the default makes of a run: the engine's own generation code, with the run in place of the logits."""
-        model = self.llm.loaded
+        model = (self.llm if len(run.prompt_tokens + run.tokens) <= self.llm.n_ctx else self._long_llm).loaded
         limit = len(run.tokens) + (run.finish_reason == "eos")
         generation = model.generation(run.prompt_tokens, model.options({"temperature": 0, "max_tokens": limit}))
         results: list[Any] = []
@@ -147,14 +174,16 @@ def openings(split: str, count: int) -> list[str]:
     return prompts[:count]
 
 
-def is_endless(run: Run) -> bool:
+def is_cycling(run: Run) -> bool:
     return run.finish_reason != "eos" and cycle(run.tokens)[1] > 0
 
 
-def is_drifting(run: Run) -> bool:
-    """Never ends and says next to nothing new, but is no exact cycle. The detector has no part in this test."""
-    tail = replace(run, tokens=run.tokens[-TAIL:])
-    return run.finish_reason != "eos" and not is_endless(run) and distinct_4grams(tail) < 0.25
+def is_drifting(run: Run, model: Model) -> bool:
+    """Never ends and says next to nothing new, numbers aside, but is no exact cycle. No detector has a part in this."""
+    if run.finish_reason == "eos" or is_cycling(run):
+        return False
+    text = re.sub(r"\d+", "0", model.spell(run.tokens[-DRIFTING_TAIL:]).lower())
+    return distinct_4grams(re.findall(r"\w+|\S", text)) < 0.25
 
 
 def first_alarm(run: Run) -> int | None:
@@ -166,10 +195,14 @@ def ends_within_horizon(run: Run) -> bool:
     return run.finish_reason == "eos" and len(run.tokens) <= (first_alarm(run) or len(run.tokens)) + HORIZON
 
 
+def ends_late(run: Run) -> bool:
+    return run.finish_reason == "eos" and not ends_within_horizon(run)
+
+
 def looping(model: Model, split: str, count: int) -> list[str]:
-    """The openings whose greedy run raises the alarm within the length at which remedies are compared."""
-    plain = model.generate(openings(split, count), LENGTH)
-    return [run.prompt for run in plain if find_loop(run.tokens[:REMEDY_LENGTH], run.prompt_tokens)]
+    """The openings whose greedy run repeats itself within the length at which remedies are compared."""
+    plain = model.generate(openings(split, count), SHORT_LENGTH)
+    return [run.prompt for run in plain if find_loop(run.tokens, run.prompt_tokens) or has_12_words_thrice(run)]
 
 
 def cycle(tokens: list[int]) -> tuple[int, int]:
@@ -193,9 +226,9 @@ def still_loops(run: Run) -> bool:
 
 def has_12_words_thrice(run: Run) -> bool:
     words = re.findall(r"\w+", run.text.lower())
-    return max(Counter(zip(*(words[offset:] for offset in range(12)), strict=False)).values(), default=0) >= 3
+    return max(Counter(phrases(words, 12)).values(), default=0) >= 3
 
 
-def distinct_4grams(run: Run) -> float:
-    grams = list(zip(*(run.tokens[offset:] for offset in range(4)), strict=False))
-    return len(set(grams)) / len(grams)
+def distinct_4grams(items: Sequence[Hashable]) -> float:
+    grams = list(phrases(items, 4))
+    return len(set(grams)) / max(len(grams), 1)

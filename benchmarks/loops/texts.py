@@ -7,6 +7,11 @@ from collections.abc import Callable, Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 
+from ternary.loops.drift import Drift
+from ternary.loops.near import CHECK_EVERY
+from ternary.loops.stop import Stop
+from ternary.sampling import Piece
+
 Encode = Callable[[str], list[int]]
 SUFFIXES = {
     "prose": (".md", ".rst"),
@@ -18,6 +23,7 @@ SUFFIXES = {
 READ_CHARACTERS = 40_000
 WINDOWS_PER_FILE = 20
 NEAR_CYCLE_TOKENS = 512
+SHORTEST_FILE, LONGEST_FILE = 2048, 4096  # tokens
 
 
 def split_of(name: str) -> str:
@@ -51,6 +57,19 @@ def windows(texts: list[tuple[Path, list[int]]], size: int, count: int) -> list[
         chosen = random.Random(path.name).sample(starts, min(len(starts), WINDOWS_PER_FILE))
         per_file.append([(path, ids[start : start + size]) for start in chosen])
     return list(islice((window for turn in zip_longest(*per_file) for window in turn if window), count))
+
+
+def is_suspected(ids: list[int], piece: Piece) -> bool:
+    drift = Drift([], piece)
+    for end in range(CHECK_EVERY, len(ids) + 1, CHECK_EVERY):
+        drift.update(ids[:end])
+        if drift.loop:
+            return True
+    return False
+
+
+def is_cut(ids: list[int], piece: Piece) -> bool:
+    return any(kept is not None for kept in map(Stop([], piece).push, ids))
 
 
 def sentences(files: list[Path], count: int) -> list[str]:

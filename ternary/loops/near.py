@@ -5,8 +5,9 @@ each row uses its delimiters many times, whereas the tokens of a sentence are ne
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
@@ -36,6 +37,7 @@ MOST_SINGLE_PHRASES = 0.2
 MOST_ROUNDS_PER_MEAN = 1.35
 
 Pair = tuple[int, int]
+Item = TypeVar("Item")
 
 
 class NearCycles:
@@ -53,9 +55,13 @@ class NearCycles:
         self._generated[pair] += 1
         if len(tokens) % CHECK_EVERY or not looks:
             return None
+        distinct = 0
         for size in WINDOWS:
+            # A window has at least the pairs of a shorter one, which spares most of the counting.
+            if len(tokens) < size or distinct > MOST_DISTINCT_PAIRS * size:
+                continue
             pairs = self._pairs[-size:]
-            if len(pairs) < size or len(set(pairs)) > MOST_DISTINCT_PAIRS * size:
+            if (distinct := len(set(pairs))) > MOST_DISTINCT_PAIRS * size:
                 continue
             window, counts = tokens[-size:], Counter(pairs)
             if max(Counter(window).values()) > MOST_OF_ONE_TOKEN * size or self._copied(counts) > MOST_COPIED * size:
@@ -102,7 +108,7 @@ def _is_few_sentences(window: list[int], pairs: list[Pair], occurrences: np.ndar
     size, distinct, rounds = len(window), len(set(pairs)), float(np.median(occurrences))
     if (
         # Distinct triples number about as many as the tokens in one round.
-        size < proving_span(len(_phrases(window, 3)))
+        size < proving_span(len(set(phrases(window, 3))))
         # Rows that share most of their text have some pairs far more often than the rest.
         or rounds > MOST_ROUNDS_PER_MEAN * size / distinct
         # The last third brings nothing new.
@@ -110,8 +116,8 @@ def _is_few_sentences(window: list[int], pairs: list[Pair], occurrences: np.ndar
         or len(set(window)) < FEWEST_TOKENS_PER_PAIR * distinct
     ):
         return False
-    return list(_phrases(window, PHRASE).values()).count(1) <= MOST_SINGLE_PHRASES * size
+    return list(Counter(phrases(window, PHRASE)).values()).count(1) <= MOST_SINGLE_PHRASES * size
 
 
-def _phrases(window: list[int], length: int) -> Counter[tuple[int, ...]]:
-    return Counter(zip(*(window[offset:] for offset in range(length)), strict=False))
+def phrases(items: Sequence[Item], length: int) -> Iterator[tuple[Item, ...]]:
+    return zip(*(items[offset:] for offset in range(length)), strict=False)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, pairwise
 
+from ternary.loops.drift import Drift
 from ternary.loops.exact import ExactCycles, kept_span
-from ternary.loops.near import NearCycles, Pair
+from ternary.loops.near import CHECK_EVERY, NearCycles, Pair
 from ternary.loops.record import Loop
 from ternary.loops.watch import Watch
 from ternary.sampling import Piece
@@ -55,6 +56,7 @@ class Stop(Watch):
     """Exact and near cycles are followed apart: one changed token ends an exact cycle, but not a near one.
 
     Loops of words drift, so such an exact cycle is a near cycle too. Zeros with something between them are data.
+    Drift is a third suspicion, which outlasts the gaps in the other two.
     """
 
     settled: int
@@ -67,14 +69,20 @@ class Stop(Watch):
         self._exact: dict[int, _Suspicion] = {}  # by period, oldest first, since a cycle may hold shorter ones
         self._near: _Suspicion | None = None
         self._novelty, self._last_near_alarm = _Novelty([]), 0
+        self._drift = Drift(prompt, piece) if piece else None
+        self._drifting: _Suspicion | None = None
 
     def push(self, token: int) -> int | None:
         self._tokens.append(token)
         self._follow_near(self._follow_exact())
         length = len(self._tokens)
+        if self._drift and not length % CHECK_EVERY:
+            self._follow_drift(self._drift)
         settled = length - self._exact_cycles.surplus
-        if self._exact or self._near:
-            suspicions = [each for each in (*self._exact.values(), self._near) if each]
+        if self._exact or self._near or self._drifting:
+            suspicions = [each for each in (*self._exact.values(), self._near, self._drifting) if each]
+            if self._near and not self._exact and self._drift and self._drift.is_heading_somewhere:
+                self._near.spare(length)
             if self._vouched:
                 for each in suspicions:
                     each.spare(vouched := self._vouched(self._tokens, each.loop.start))
@@ -88,9 +96,11 @@ class Stop(Watch):
     def at_limit(self) -> int | None:
         length = len(self._tokens)
         if exact := next((each for each in self._exact.values() if each.kept < length), None):
-            return self._cut(self._near if self._near and self._near.began_exact else exact)
-        if self._near and not self._exact and not (self._vouched and self._near.kept == length):
-            self.loop = self._near.loop
+            is_earlier = self._near and self._near.began_exact and self._near.kept <= exact.kept
+            return self._cut(self._near if self._near and is_earlier else exact)
+        near = None if self._exact else self._near or self._drifting
+        if near and not (self._vouched and self._vouched(self._tokens, near.loop.start) == length):
+            self.loop = near.loop
         return None
 
     def guess(self, most: int) -> list[int]:
@@ -115,6 +125,8 @@ class Stop(Watch):
     def _follow_near(self, exact: _Suspicion | None) -> None:
         tokens = self._tokens
         if (loop := self._near_cycles.update(tokens, looks=not exact)) or exact:
+            if self._drifting and self._last_near_alarm <= self._drifting.loop.start:
+                self._drifting.alarm = len(tokens)  # a stretch's first alarm is given its whole horizon
             self._last_near_alarm = len(tokens)
         if self._near:
             self._novelty.push((tokens[-2], tokens[-1]))
@@ -123,7 +135,14 @@ class Stop(Watch):
         if self._near and (self._novelty.high or len(tokens) - self._last_near_alarm > LONGEST_SILENCE):
             self._near = None
 
+    def _follow_drift(self, drift: Drift) -> None:
+        drift.update(self._tokens)
+        length = len(self._tokens)
+        self._drifting = (self._drifting or _Suspicion(drift.loop, length, length, False)) if drift.loop else None
+
     def _is_proven(self, suspicion: _Suspicion) -> bool:
+        if suspicion is self._drifting:  # the look that shows it has been left may be the next but one
+            return len(self._tokens) >= suspicion.alarm + HORIZON + 2 * CHECK_EVERY
         if suspicion is self._near:  # it takes a few tokens to see that one has been left
             return self._last_near_alarm >= suspicion.alarm + HORIZON + LATEST_PAIRS
         return len(self._tokens) > suspicion.alarm + HORIZON
