@@ -13,6 +13,7 @@ import threading
 import numpy as np
 import pytest
 from conftest import DEMO, ROOT, TINY_BITNET
+from model_files import rewritten
 from test_server import MESSAGES, serving
 from test_server_sharing import wait_until
 
@@ -35,12 +36,19 @@ def plain():
 
 
 @pytest.fixture(scope="module")
-def flagged():
+def embedding_model(tmp_path_factory):
+    with LLM(TINY_BITNET, 1) as llm:
+        pooled_at_the_end = {f"{llm.loaded.file.metadata['general.architecture']}.pooling_type": 3}
+    return rewritten(TINY_BITNET, tmp_path_factory.mktemp("second") / TINY_BITNET.name, pooled_at_the_end)
+
+
+@pytest.fixture(scope="module")
+def flagged(embedding_model):
     """bitnet.cpp's run_inference_server.py passes the first line's flags."""
     flags = """-c 512 -t 1 -n 9 -ngl 0 --temp 1.3 --host 127.0.0.1 -cb -p 'Be brief.'
         --top-k 3 -s 5 -r e --alias first,second --jinja -fa -np -1 --api-key secret
         --allow-origin HTTPS://App.Example:443/ --allow-origin app://notes --allow-host chat.example"""
-    with serving(*shlex.split(flags), "--embedding-model", TINY_BITNET) as server:
+    with serving(*shlex.split(flags), "--embedding-model", embedding_model) as server:
         yield server
 
 
@@ -174,12 +182,12 @@ def test_models_and_the_paths_without_v1(flagged):
         assert exchange(flagged, "GET", path)[0] == 401
 
 
-def test_a_second_model_gives_the_embeddings(flagged):
+def test_a_second_model_gives_the_embeddings(flagged, embedding_model):
     def vectors(**fields):
         return [item["embedding"] for item in flagged.post(fields, "/v1/embeddings", KEY)[1]["data"]]
 
-    with LLM(TINY_BITNET, 1) as second:
-        expected = second.embed(["query: one", "query: two"])
+    with LLM(embedding_model, 1) as second:
+        expected = second.embed(["query: one", "query: two"], pooling="last")
     assert np.array_equal(vectors(input=["one", "two"], prefix="query: "), expected)
     tokenizing = {"content": "query: one", "add_special": True, "model": TINY_BITNET.stem}
     ids = flagged.post(tokenizing, "/tokenize", KEY)[1]["tokens"]
