@@ -277,10 +277,16 @@ def test_the_screen_bounds_rows_that_point_along_the_hidden_state(tmp_path, scre
     """At a real model's width, where a bias that the tiny models hide would be many standard errors."""
     llm = LLM(random_model(tmp_path / "wide.gguf", width=4096, ffn=32, heads=32, kv_heads=1, layers=1))
     head, tensors = llm.loaded.engine().head, llm.loaded.file.tensors
-    head.take(tensors["token_embd.weight"].floats(0, 96) * tensors["output_norm.weight"].floats() ** 2)
-    for row in range(96):
-        bounds, offset = head._upper_bounds(row)
-        assert (bounds + offset >= head.logits(row)).all()
+    hidden = tensors["token_embd.weight"].floats(0, 96) * tensors["output_norm.weight"].floats() ** 2
+    for common in (0, 3 * hidden[0], -3 * hidden[1]):  # the centre is first none, then right, then wrong
+        head.take(hidden + common)
+        for _ in range(3):
+            head.screener.take((hidden + common).astype(np.float32))
+        for row in range(96):
+            logits = head.logits(row)
+            for level in (logits[row], logits[0], np.partition(logits, -40)[-40]):
+                assert np.isin(np.flatnonzero(logits >= level), head.screener.reaching(row, level)).all()
+        assert np.median([len(head.screener.reaching(row, head.logits(row).max())) for row in range(96)]) == 1
 
 
 def test_a_quantized_head_is_screened_with_the_same_logits(tmp_path, screen_small_heads):

@@ -1,5 +1,6 @@
 """Each kernel against plain NumPy, on every instruction set that this CPU runs."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import hadamard
 
+from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels import isa as isas
 from ternary.kernels import memory
@@ -15,6 +17,7 @@ from ternary.kernels.attention import AttentionKernels, AttentionRun, AttentionS
 from ternary.kernels.kv_layout import chunk_count
 from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix, Rotation
 from ternary.kernels.linear import Norm, Product, linear, rotate
+from ternary.kernels.lines import LineLayout
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Call, Program
 from ternary.kernels.records import WORK_BYTES, Combine
@@ -23,6 +26,7 @@ TERNARY = {"levels": 3, "zero": 1, "group": 0}
 GROUPS_OF_128 = {"levels": 3, "zero": 1, "group": 128, "half_scales": True}
 LAYOUTS = {
     "ternary": TERNARY,
+    "ternary-2-bits": TERNARY | {"dense": False},
     "ternary-256": {"levels": 3, "zero": 1, "group": 256, "half_scales": True},
     "ternary-128": GROUPS_OF_128,
     "ternary-128-fine": GROUPS_OF_128 | {"fine_input": True},
@@ -53,15 +57,14 @@ def buffer(values):
 
 def packed(layout, codes, scales, mins=None):
     rows, columns = codes.shape
-    data, row_scales = memory.zeros(layout.size(rows, columns)), memory.rows(1, rows)[0]
-    layout.pack(codes, scales, mins, data)
-    row_scales[:] = 1 if layout.group else scales[:, 0]
-    return PackedMatrix(layout, rows, columns, data, row_scales)
+    matrix = PackedMatrix(layout, rows, columns, memory.zeros(layout.size(rows, columns)), memory.rows(1, rows)[0])
+    matrix.fill(0, Codes(codes, scales, mins))
+    return matrix
 
 
 def multiply(pool, matrix, x, norm=None, combine=Combine.STORE, before=None):
     out = buffer(np.zeros((len(x), matrix.rows)) if before is None else before)
-    program = Program(pool, len(x))
+    program = Program(pool, len(x), always_many=len(x) > 20)
     linear(program, buffer(x), [Product(matrix, out, combine)], norm)
     program.run(len(x))
     return out[: len(x)].copy()
@@ -142,6 +145,52 @@ def test_products_combine_with_the_output(pool, combine, reference):
     x, before = rng.normal(size=(3, 90)).astype("f4"), (rng.normal(size=(3, 70)) * [[1], [10], [1000]]).astype("f4")
     expected = reference(before.astype(np.float64), multiply(pool, matrix, x))
     np.testing.assert_allclose(multiply(pool, matrix, x, None, combine, before), expected, rtol=1e-5, atol=1e-5)
+
+
+def feed_forward(pool, matrices, x, many=False):
+    """The units and the output of a ReLU² layer, and the bytes that it read of matrices in lines."""
+    (gate, up, down), program, before = matrices, Program(pool, len(x), many), pool.picked_bytes
+    units, out = buffer(np.zeros((len(x), up.rows))), buffer(x)
+    linear(program, buffer(x), [Product(gate, units), Product(up, units, Combine.RELU2_GATE)])
+    linear(program, units, [Product(down, out, Combine.ADD)])
+    program.run(len(x))
+    return units[: len(x)], out[: len(x)], pool.picked_bytes - before
+
+
+def tiled_and_in_lines(isa, width, units, rng):
+    tiled = Layout(isa, **TERNARY)
+    weights = [
+        (rng.integers(0, 3, shape, np.uint8), rng.uniform(0.5, 1, (shape[0], 1)).astype("f4"))
+        for shape in [(units, width), (units, width), (width, units)]
+    ]
+    in_lines = [tiled, *(LineLayout(isa, tiled.base3, by_column) for by_column in (False, True))]
+    return [
+        [packed(*pair) for pair in zip(own, *zip(*weights, strict=True), strict=True)]
+        for own in ([tiled] * 3, in_lines)
+    ]
+
+
+@settings(max_examples=12)
+@given(width=st.integers(1, 1400), units=st.integers(1, 5000), tokens=st.sampled_from([1, 1, 2, 5, 19]))
+def test_skipping_zeros_keeps_every_bit(pool, width, units, tokens):
+    rng = np.random.default_rng(width)
+    (tiled, in_lines), x = tiled_and_in_lines(pool.isa, width, units, rng), rng.normal(size=(tokens, width))
+    x[1:2] = 0  # which picks nothing
+    expected = feed_forward(pool, tiled, x)
+    for many in {False, tokens > 1}:
+        got = feed_forward(pool, in_lines, x, many)
+        assert np.array_equal(got[0], expected[0]) and got[1].tobytes() == expected[1].tobytes()
+
+
+@pytest.mark.parametrize("threads", [1, 18])
+def test_only_the_lines_that_matter_are_read(pool, threads):
+    rng = np.random.default_rng(5)
+    (tiled, in_lines), x = tiled_and_in_lines(pool.isa, 2560, 4400, rng), rng.normal(size=(1, 2560))
+    with contextlib.closing(Pool(pool.isa, threads)) as own:
+        units, out, read = feed_forward(own, in_lines, x)
+    lines = (multiply(pool, tiled[0], x) > 0).sum() + np.count_nonzero(quantized(units, 0))
+    assert read == lines * in_lines[1].layout.line_bytes(2560) and 0.6 * 4400 < lines < 0.95 * 4400
+    assert np.array_equal(out, feed_forward(pool, tiled, x)[1])
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -237,7 +286,7 @@ def test_threads_wait_only_between_steps_that_depend_on_each_other(pool):
     program, (x, first, second) = Program(pool, 4), (memory.rows(4, 64) for _ in range(3))
     # Another view of the same memory, which only its address gives away.
     linear(program, x, [Product(matrix, first), Product(matrix, second), Product(matrix, second[:], Combine.ADD)])
-    assert program.steps["barrier"].tolist() == [True, False, True, True]
+    assert program.schedule(4)["barrier"].tolist() == [1, 0, 1, 1]
 
 
 def test_a_call_that_breaks_a_kernels_contract_is_refused(pool):

@@ -55,7 +55,7 @@ class Engine:
         self.pool = Pool(isa, threads)
         try:
             self.model, self.head = Model(config, weights, self.pool, context), Head(weights, self.pool)
-            self.model.program.load(1)
+            self.model.program.schedule(1)
             self.head.compile()
             self._scheduler = Scheduler(self.model, self.head, slots)
             self._start_thread()

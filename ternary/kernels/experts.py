@@ -96,7 +96,7 @@ class ExpertKernels:
         wanted_parts = -(-_ITEMS_PER_THREAD * self._threads // self._shape.used)
         part_rows = round_up(-(-rows // wanted_parts), STACK_ROWS)
         parts = [self._part(program, gathered, stacks, start, start + part_rows) for start in range(0, rows, part_rows)]
-        kernels = np.array([[part.load(count) for count in range(1, GROUP_TOKENS + 1)] for part in parts], np.int64)
+        kernels = np.array([[part.schedule(n)["kernel"] for n in range(1, GROUP_TOKENS + 1)] for part in parts])
         program.add(
             Call("run_experts", {"gated": up is not None}),
             [gathered, *(product.out for product in stacks)],
@@ -134,7 +134,7 @@ class ExpertKernels:
         moves: list[list[tuple[int, ...]]] = []
         matrices = (product.matrix for product in stacks)
         for step, call in zip(part.steps.view(np.uint8).reshape(len(part), -1), part.calls, strict=True):
-            kind = records.ARGUMENTS[call.kernel]
+            kind = call.arguments
             fields: Any = kind.fields
             arguments = step[records.ARGUMENTS_OFFSET :][: kind.itemsize].view(kind)[0]
             strides = {name: (0, 0, GROUP_TOKENS * arguments[f"{name}_stride"]) for name in ("input", "out")}

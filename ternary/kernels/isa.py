@@ -1,10 +1,10 @@
 """The instruction sets that kernels are compiled for, and the choice among them."""
 
 import functools
-import math
 import os
 import platform
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import llvmlite.binding as llvm
 
@@ -17,7 +17,6 @@ class Isa:
     features: tuple[str, ...]  # all that LLVM may use beyond the architecture's baseline
     vector_bytes: int
     registers: int
-    table_tokens: float  # from this many tokens on, lookup tables beat dot products
     read_once_hint: bool = False  # whether prefetching past the outer caches pays, as it does on AMD's
 
     @property
@@ -46,9 +45,11 @@ class Isa:
         return self.unsigned_dot or "dotprod" in self.features
 
     @property
-    def prefers_shuffles(self) -> bool:
-        """Whether looking trits up by byte shuffles beats multiplying them."""
-        return "avx2" in self.features and not self.has_dot
+    def dense_trits(self) -> Literal["base3", "triples", None]:
+        """How it can read trits that take fewer than two bits."""
+        if self.byte_tables or "dotprod" in self.features:
+            return "base3"
+        return "triples" if self.vector_bytes == 32 else None
 
     @property
     def byte_tables(self) -> bool:
@@ -61,13 +62,13 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 # Best first. A name stands for the first of its variants that the CPU has.
 ALL = (
-    Isa("avx512", (*_AVX512, "avx512vbmi"), 64, 32, 32),
-    Isa("avx512", _AVX512, 64, 32, 32),
-    Isa("avxvnni", (*_AVX2, "avxvnni"), 32, 16, 13),
-    Isa("avx2", _AVX2, 32, 16, 13),
-    Isa("neon", ("neon", "dotprod"), 16, 32, math.inf),
-    Isa("neon", ("neon",), 16, 32, 7),
-    Isa("portable", (), 16, 16, 4),
+    Isa("avx512", (*_AVX512, "avx512vbmi"), 64, 32),
+    Isa("avx512", _AVX512, 64, 32),
+    Isa("avxvnni", (*_AVX2, "avxvnni"), 32, 16),
+    Isa("avx2", _AVX2, 32, 16),
+    Isa("neon", ("neon", "dotprod"), 16, 32),
+    Isa("neon", ("neon",), 16, 32),
+    Isa("portable", (), 16, 16),
 )
 
 

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels import memory, triples
+from ternary.kernels.digits import from_digits, padded
 from ternary.kernels.isa import Isa
+from ternary.kernels.lines import LineLayout
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
 STEP_QUADS = 8
@@ -31,6 +34,8 @@ class Layout:
     has_mins: bool = False
     fine_input: bool = False  # activations have a scale for every 32 columns, however large a group is
     binary: bool = False  # ternary without zeros: codes are 0 or 2, and take one bit
+    dense: bool = True  # trits take fewer than two bits, where the instruction set can read those
+    expanded: bool = False  # each code has a byte of its own, in a kernel's scratch memory
 
     @property
     def segment(self) -> int:
@@ -43,26 +48,35 @@ class Layout:
 
     @property
     def base3(self) -> bool:
-        """Five codes to a byte, where unpacking them keeps up with memory."""
-        return self.levels == 3 and self.isa.byte_tables and not self.binary and self._has_long_segments
+        """Five codes to a byte."""
+        return self._is_dense and self.isa.dense_trits == "base3"
 
     @property
     def triples(self) -> bool:
         """A block's codes are not words, but as `triples.py` describes."""
-        return self.levels == 3 and self.isa.prefers_shuffles and not self.binary and self._has_long_segments
+        return self._is_dense and self.isa.dense_trits == "triples"
 
     @property
     def kernel(self) -> str:
         return "shuffle_tables" if self.triples else "dot"
 
     @property
-    def table_kernel(self) -> str | None:
+    def item_tiles(self) -> int:
+        """In an item of that kernel's work."""
+        return 2 if self.triples else 1
+
+    @property
+    def prompt_kernel(self) -> str | None:
         """The kernel for many tokens, if there is one."""
         if self.levels != 3:
             return None
         if "avx512bw" in self.isa.features:
             return "register_tables" if self._has_long_segments else None
-        return "memory_tables"
+        return "expanded_dot" if "dotprod" in self.isa.features else "memory_tables"
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.levels == 3 and self.dense and not (self.binary or self.expanded) and self._has_long_segments
 
     @property
     def _has_long_segments(self) -> bool:
@@ -80,7 +94,7 @@ class Layout:
     @property
     def planes(self) -> tuple[int, ...]:
         """Bit widths that a code is split into, low bits first, so that each divides a byte."""
-        return (1,) if self.binary else _PLANES[(self.levels - 1).bit_length()]
+        return (8,) if self.expanded else (1,) if self.binary else _PLANES[(self.levels - 1).bit_length()]
 
     @property
     def step_quads(self) -> int:
@@ -114,8 +128,17 @@ class Layout:
             triples.BLOCK_BYTES if self.triples else self.steps * self.step_words * self.word_bytes
         )
 
+    @property
+    def row_multiple(self) -> int:
+        """Of the rows that are packed together."""
+        return self.isa.tile
+
     def size(self, rows: int, columns: int) -> int:
         return -(-rows // self.isa.tile) * -(-columns // self.block) * self.block_bytes
+
+    def part(self, data: np.ndarray, shape: tuple[int, int], start: int, stop: int) -> np.ndarray:
+        """Where these rows of a matrix lie."""
+        return data[self.size(start, shape[1]) : self.size(stop, shape[1])]
 
     def pack(self, codes: np.ndarray, scales: np.ndarray, mins: np.ndarray | None, out: np.ndarray) -> None:
         """Fill `out` with some rows of a matrix. Scales for whole rows are kept apart, and are not written."""
@@ -127,11 +150,11 @@ class Layout:
             header = np.concatenate(parts, axis=2).astype(dtype, order="C")
             target[..., : self.header_bytes] = header.reshape(tiles, blocks, -1).view(np.uint8)
         if self.triples:
-            padded = _padded(codes, tiles * self.isa.tile, blocks * self.block, self.zero)
-            return triples.pack(padded, target[..., self.header_bytes :])
+            whole = padded(codes, tiles * self.isa.tile, blocks * self.block, self.zero)
+            return triples.pack(whole, target[..., self.header_bytes :])
         if self.signed:
             codes = codes - np.uint8(self.zero)
-        codes = _padded(codes, len(codes), blocks * self.block)
+        codes = padded(codes, len(codes), blocks * self.block)
         quads = np.zeros((blocks, self.steps * self.step_quads, self.isa.tile), np.uint32)
         for tile, rows in zip(target, self._by_tile(codes.view(np.uint32), blocks, self.block // 4), strict=True):
             quads[:, : self.block // 4] = rows
@@ -140,22 +163,27 @@ class Layout:
 
     def _by_tile(self, values: np.ndarray, blocks: int, per_block: int) -> np.ndarray:
         """[row, column] as [tile, block, column in block, row in tile]."""
-        values = _padded(values, round_up(len(values), self.isa.tile), blocks * per_block)
+        values = padded(values, round_up(len(values), self.isa.tile), blocks * per_block)
         return values.reshape(-1, self.isa.tile, blocks, per_block).transpose(0, 2, 3, 1)
 
     def _stack(self, quads: np.ndarray) -> np.ndarray:
         """[step, quad, row] to [step, word, row]."""
         if self.base3:
-            return _from_digits(quads[:, None], 3)
+            return from_digits(quads[:, None], 3)
         if self.binary:
             quads = quads >> np.uint32(1)
         words = []
         for width in self.planes:
             plane = quads if len(self.planes) == 1 else quads & np.uint32(0x01010101 * (2**width - 1))
-            words.append(_from_digits(plane.reshape(len(quads), width, 8 // width, -1), 2**width))
+            words.append(from_digits(plane.reshape(len(quads), width, 8 // width, -1), 2**width))
             if width != self.planes[-1]:
                 quads = quads >> np.uint32(width)
         return np.concatenate(words, axis=1)
+
+
+def word_layout(isa: Isa) -> Layout:
+    """Two-bit trits with one scale a row, which every matrix kernel but `shuffle_tables` reads."""
+    return Layout(isa, 3, 1, 0, dense=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +202,7 @@ class Rotation:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    layout: Layout
+    layout: Layout | LineLayout
     rows: int
     columns: int
     data: np.ndarray
@@ -184,6 +212,12 @@ class PackedMatrix:
     @property
     def nbytes(self) -> int:
         return self.data.nbytes
+
+    def fill(self, start: int, codes: Codes) -> None:
+        """Some rows, from a multiple of the layout's `row_multiple`."""
+        layout, stop = self.layout, start + len(codes.codes)
+        layout.pack(*codes, out=layout.part(self.data, (self.rows, self.columns), start, stop))
+        self.row_scales[start:stop] = 1 if layout.group else codes.scales[:, 0]
 
 
 @dataclass(frozen=True)
@@ -206,18 +240,3 @@ class DenseMatrix:
 
 
 Matrix = PackedMatrix | DenseMatrix
-
-
-def _padded(values: np.ndarray, rows: int, columns: int, filler: int = 0) -> np.ndarray:
-    if values.shape == (rows, columns):
-        return values
-    return np.pad(values, ((0, rows - values.shape[0]), (0, columns - values.shape[1])), constant_values=filler)
-
-
-def _from_digits(digits: np.ndarray, radix: int) -> np.ndarray:
-    """Numbers from their digits along axis 2, lowest first. No byte carries into its neighbour."""
-    total = digits[:, :, -1].copy()
-    for place in range(digits.shape[2] - 2, -1, -1):
-        total *= np.uint32(radix)
-        total += digits[:, :, place]
-    return total

@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels import memory, records
-from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Matrix, PackedMatrix, Rotation
+from ternary.kernels.layout import TERNARY_BLOCK, DenseMatrix, Layout, Matrix, PackedMatrix, Rotation, word_layout
+from ternary.kernels.lines import LineLayout
 from ternary.kernels.pool import system_function
-from ternary.kernels.program import Call, Program
+from ternary.kernels.program import Call, IsMany, Program
 from ternary.kernels.records import Combine
+from ternary.kernels.tuning import Crossover
+
+_TRIAL_SHAPE = 1280, 2560
+_OPEN_GATES, _NONZERO_INPUTS = 0.5, 0.3
 
 
 class Product(NamedTuple):
@@ -54,14 +60,14 @@ def linear(program: Program, x: np.ndarray, products: Sequence[Product], norm: N
         floats = scratch_rows(program, x, "normalized")
         normalize(program, x, norm, floats)
     rotated: dict[Rotation | None, np.ndarray] = {None: floats}
-    for product in products:
+    for previous, product in zip([None, *products], products, strict=False):
         matrix = product.matrix
         # Each thread rounds a lone token for itself, so no barrier keeps x from changing under it.
         assert not np.may_share_memory(x, product.out) and x.shape[1] == matrix.columns
         if isinstance(matrix, PackedMatrix):
             if form != (form := _input_form(matrix)):
-                rounded = _quantize(program, x, norm, form)
-            _multiply_bytes(program, rounded, matrix, product)
+                rounded, previous = _quantize(program, x, norm, form), None
+            _multiply_bytes(program, rounded, matrix, product, previous)
             continue
         if matrix.rotation and matrix.rotation not in rotated:
             rotated[matrix.rotation] = scratch_rows(program, x, matrix.rotation)
@@ -79,8 +85,15 @@ def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.n
         _multiply_floats(program, x, matrix, Product(matrix, out), picks)
     else:
         assert matrix.layout.group  # so that its row scales are all the same
-        _multiply_bytes(program, _quantize(program, x, None, _input_form(matrix)), matrix, Product(matrix, out), picks)
+        _multiply_tiles(program, _quantize(program, x, None, _input_form(matrix)), matrix, Product(matrix, out), picks)
     return program.last_arguments()
+
+
+def quantize_for(program: Program, x: np.ndarray, matrix: PackedMatrix) -> dict[str, int]:
+    """Round a lone token for a kernel that is not recorded here. Returns the arguments which that needs."""
+    assert program.capacity == 1 and x.shape[1] == matrix.columns
+    _quantize(program, x, None, _input_form(matrix))
+    return {"rows": matrix.rows, "columns": matrix.columns, "segments": _segments_offset(matrix.columns)}
 
 
 def scaled(matrix: Matrix, factor: float) -> Matrix:
@@ -102,13 +115,20 @@ def scratch_rows(program: Program, x: np.ndarray, purpose: Hashable) -> np.ndarr
     return program.scratch[key]
 
 
+def _scratch(program: Program, purpose: Hashable, size: int) -> np.ndarray:
+    if purpose not in program.scratch:
+        program.scratch[purpose] = memory.zeros(size)
+    return program.scratch[purpose]
+
+
 def _quantize(program: Program, x: np.ndarray, norm: Norm | None, form: _InputForm) -> np.ndarray:
     """A row of the result is a token's bytes, then a `records.SEGMENT` for each group of them."""
     columns, (group, zero, rotation) = x.shape[1], form
     if (key := (x.shape, group)) not in program.scratch:
         size = _segments_offset(columns) + (-(-columns // group) if group else 1) * records.SEGMENT.itemsize
         assert size <= records.PRIVATE_BYTES
-        program.scratch[key] = memory.zeros((round_up(len(x), records.TOKEN_PADDING), round_up(size, 128) + 64))
+        rows = round_up(len(x), records.TOKEN_PADDING) + 1  # a line's padding may reach into the next row
+        program.scratch[key] = memory.zeros((rows, round_up(size, 128) + 64))
     out = program.scratch[key]
     program.add(
         Call("quantize", {"group": group, "rotation_block": rotation.block if rotation else 0}),
@@ -123,20 +143,66 @@ def _quantize(program: Program, x: np.ndarray, norm: Norm | None, form: _InputFo
 
 
 def _multiply_bytes(
+    program: Program, rounded: np.ndarray, matrix: PackedMatrix, product: Product, previous: Product | None
+) -> None:
+    """`previous` is the product of the last step, if that had the same input."""
+    if not isinstance(layout := matrix.layout, LineLayout):
+        _multiply_tiles(program, rounded, matrix, product)
+        return
+    is_many, arguments = (
+        Crossover(layout.isa, layout, _record_trial),
+        _packed_arguments(program, rounded, matrix, product),
+    )
+    if layout.by_column:
+        call, own = Call("sparse_columns", {"layout": layout}, None, is_many), _partial_sums(program, matrix)
+    else:
+        assert product.combine == Combine.RELU2_GATE
+        gate = previous.matrix if previous and previous.out is product.out else None
+        item_tiles = gate.layout.item_tiles if isinstance(gate, PackedMatrix) and isinstance(gate.layout, Layout) else 0
+        call, own = Call("sparse_rows", {"layout": layout}, None, is_many, item_tiles > 0), {"item_tiles": item_tiles}
+    program.add(call, [product.out, *(x for x in own.values() if isinstance(x, np.ndarray))], **arguments, **own)
+    # Many tokens share too few zeros, so they get the whole matrix.
+    tiled = word_layout(layout.isa)
+    copy = _scratch(program, (layout, matrix.rows, matrix.columns), tiled.size(matrix.rows, matrix.columns))
+    shape = {"rows": matrix.rows, "columns": matrix.columns}
+    program.add(Call(None, {"layout": layout}, "retile", is_many), [copy], weights=matrix.data, out=copy, **shape)
+    call = Call(None, {"layout": tiled}, tiled.prompt_kernel, is_many)
+    program.add(call, [product.out], **arguments | {"weights": copy, "picks": None})
+
+
+def _multiply_tiles(
     program: Program, rounded: np.ndarray, matrix: PackedMatrix, product: Product, picks: np.ndarray | None = None
 ) -> None:
     layout = matrix.layout
+    assert isinstance(layout, Layout)
     assert not layout.group or matrix.columns % layout.block == 0  # padding would have no activation scales
-    assert matrix.nbytes >= layout.size(matrix.rows, matrix.columns)
-    program.add(
-        Call(layout.kernel, {"layout": layout}, layout.table_kernel),
-        [product.out],
-        **_product_arguments(program, rounded, product),
-        weights=matrix.data,
-        row_scales=matrix.row_scales,
-        segments=_segments_offset(matrix.columns),
-        picks=picks,
-    )
+    is_many: IsMany | None = Crossover(layout.isa, layout, _record_trial) if layout.prompt_kernel else None
+    call = Call(layout.kernel, {"layout": layout}, layout.prompt_kernel, is_many)
+    program.add(call, [product.out], **_packed_arguments(program, rounded, matrix, product), picks=picks)
+
+
+def _partial_sums(program: Program, matrix: PackedMatrix) -> dict[str, Any]:
+    assert isinstance(matrix.layout, LineLayout)
+    items = program.capacity + records.PARTS_PER_THREAD * program.pool.threads
+    stride = 4 * round_up(matrix.rows, matrix.layout.piece_weights)
+    partials = _scratch(program, ("partials", stride), items * stride)
+    counters = _scratch(program, "counters", items * records.CACHE_LINE)
+    return {"partials": partials, "partials_stride": stride, "counters": counters}
+
+
+def _record_trial(program: Program, layout: Any) -> None:
+    """A product for `tuning` to time. Lines are skipped as often as in trained models."""
+    rng, (rows, columns) = np.random.default_rng(0), _TRIAL_SHAPE
+    x, out, combine = memory.rows(program.capacity, columns), memory.rows(program.capacity, rows), Combine.STORE
+    x[:] = 1
+    if isinstance(layout, LineLayout) and layout.by_column:
+        x[:] = rng.random(x.shape) < _NONZERO_INPUTS
+    elif isinstance(layout, LineLayout):  # positive products keep the open gates open from run to run
+        out[:], combine = rng.random(out.shape) < _OPEN_GATES, Combine.RELU2_GATE
+    matrix = PackedMatrix(layout, rows, columns, memory.zeros(layout.size(rows, columns)), memory.rows(1, rows)[0])
+    scales = np.ones((rows, columns // (layout.group or columns)), np.float32)
+    matrix.fill(0, Codes(rng.integers(1, 3, (rows, columns), np.uint8), scales))
+    linear(program, x, [Product(matrix, out, combine)])
 
 
 def _multiply_floats(
@@ -180,6 +246,12 @@ def _product_arguments(program: Program, source: np.ndarray, product: Product) -
         "rows": matrix.rows,
         "columns": matrix.columns,
     }
+
+
+def _packed_arguments(program: Program, rounded: np.ndarray, matrix: PackedMatrix, product: Product) -> dict[str, Any]:
+    assert matrix.nbytes >= matrix.layout.size(matrix.rows, matrix.columns)
+    own = {"weights": matrix.data, "row_scales": matrix.row_scales, "segments": _segments_offset(matrix.columns)}
+    return _product_arguments(program, rounded, product) | own
 
 
 def _row_arguments(program: Program, x: np.ndarray, out: np.ndarray) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,26 +48,27 @@ def load(name: str, isa: Isa, **parameters: Any) -> int:
 
 
 def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
-    key = repr(
-        (
-            disk_cache.source_digest(Path(__file__).parent),
-            llvmlite.__version__,
-            llvm.get_process_triple(),
-            isa,
-            parameters,
-        )
-    )
+    def compiled() -> bytes:
+        log.info("compiling kernels for %s (first use only)", isa.name)
+        from ternary.kernels.source.compiler import compile_kernel
+
+        return compile_kernel(name, isa, parameters).emit_native_object()
+
+    return cached(name, isa, parameters, compiled)
+
+
+def cached(name: str, isa: Isa, subject: object, make: Callable[[], bytes]) -> bytes:
+    """Something that follows from the kernels' source, from the cache folder if it is there and whole."""
+    source = disk_cache.source_digest(Path(__file__).parent)
+    key = repr((source, llvmlite.__version__, llvm.get_process_triple(), isa, subject))
     path = disk_cache.folder("kernels") / f"{name}-{isa.name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
     try:
         stored = path.read_bytes()
     except OSError:
         stored = b""
-    code = stored[_DIGEST_BYTES:]
-    if hashlib.sha256(code).digest() != stored[:_DIGEST_BYTES]:
-        log.info("compiling kernels for %s (first use only)", isa.name)
-        from ternary.kernels.source.compiler import compile_kernel
-
-        code = compile_kernel(name, isa, parameters).emit_native_object()
-        disk_cache.store(path, [hashlib.sha256(code).digest(), code])
+    content = stored[_DIGEST_BYTES:]
+    if hashlib.sha256(content).digest() != stored[:_DIGEST_BYTES]:
+        content = make()
+        disk_cache.store(path, [hashlib.sha256(content).digest(), content])
         disk_cache.trim(path.parent, path.suffix, _CACHE_BYTES)
-    return code
+    return content

@@ -12,6 +12,7 @@ from ternary.kernels.isa import Isa
 
 # Numba's calling convention: room for a result, room for an exception, then the arguments. ctypes releases the GIL.
 _Native = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
+_SCRATCH_BYTES = records.WORK_BYTES + records.FOLLOWER_BYTES
 
 
 def system_function(name: str) -> int:
@@ -23,9 +24,9 @@ class _Thread:
     """One thread's record and scratch memory."""
 
     def __init__(self, threads: int, leader: bool) -> None:
-        self._memory = memory.zeros(2 * records.CACHE_LINE + records.PRIVATE_BYTES + records.WORK_BYTES)
+        self._memory = memory.zeros(2 * records.CACHE_LINE + records.PRIVATE_BYTES + _SCRATCH_BYTES)
         self.address = memory.address(self._memory)
-        record = self._memory[: records.THREAD.itemsize].view(records.THREAD)
+        self.record = record = self._memory[: records.THREAD.itemsize].view(records.THREAD)
         record["private"] = self.address + 2 * records.CACHE_LINE
         record["work"] = record["private"] + records.PRIVATE_BYTES
         record["threads"], record["last_run"] = threads, -1 if leader else 0
@@ -58,6 +59,11 @@ class Pool:
                 thread = threading.Thread(target=self._serve, args=(worker,), name="ternary", daemon=True)
                 thread.start()
                 self._workers[worker] = thread
+
+    @property
+    def picked_bytes(self) -> int:
+        """All that kernels have read so far of the matrices that are stored in lines."""
+        return sum(int(thread.record["picked_bytes"][0]) for thread in (self._leader, *self._workers))
 
     def run(self, steps: np.ndarray) -> None:
         self._steps[0], self._step_count[0] = memory.address(steps), len(steps)

@@ -1,6 +1,6 @@
 """A list of kernel calls, recorded once in Python and then run by the pool in one native call."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,27 +8,37 @@ import numpy as np
 from ternary.kernels import loader, memory, records
 from ternary.kernels.pool import Pool
 
+IsMany = Callable[[int], bool]  # says of a number of tokens whether it is better served as many
+
 
 class Call(NamedTuple):
-    kernel: str
-    variant: dict[str, Any]  # what the kernel is compiled for
-    for_many_tokens: str | None = None  # a kernel with the same results, for `isa.table_tokens` tokens or more
+    """With `is_many`, a step has one kernel for a few tokens and one for many. Where that is None, it is skipped."""
+
+    kernel: str | None
+    variant: dict[str, Any]  # what the kernels are compiled for
+    for_many_tokens: str | None = None
+    is_many: IsMany | None = None
+    follows: bool = False  # for a lone token, a thread does each run of the previous step's items in this one too
+
+    @property
+    def arguments(self) -> np.dtype:
+        return records.ARGUMENTS[self.kernel or self.for_many_tokens or ""]
 
 
 class Program:
     """Steps run in order. Threads wait between two of them only if one writes what another uses."""
 
-    def __init__(self, pool: Pool, capacity: int) -> None:
-        self.pool, self.capacity = pool, capacity
+    def __init__(self, pool: Pool, capacity: int, always_many: bool | None = None) -> None:
+        self.pool, self.capacity, self._always_many = pool, capacity, always_many
         self.calls: list[Call] = []
         self.scratch: dict[Hashable, np.ndarray] = {}  # buffers that steps share
         self._recorded: list[np.ndarray] = []
         self._steps = np.empty(0, records.STEP)
         self._tokens = 0  # what the steps are set up for
-        self._addresses: dict[bool, np.ndarray] = {}
-        self._arrays: list[np.ndarray] = []  # steps hold only their addresses
-        self._used: list[np.ndarray] = []  # since the last barrier
-        self._written: list[np.ndarray] = []
+        self._tests: dict[IsMany, None] = {}
+        self._schedules: dict[tuple[bool, ...], np.ndarray] = {}
+        # What each step uses and writes. That also keeps the arrays alive, since steps hold only their addresses.
+        self._arrays: list[tuple[list[np.ndarray], Sequence[np.ndarray]]] = []
 
     def __len__(self) -> int:
         return len(self._recorded)
@@ -36,20 +46,15 @@ class Program:
     def add(self, call: Call, writes: Sequence[np.ndarray], **arguments: Any) -> None:
         """Record a call with all of its arguments. Arrays are passed by address, and None is zero."""
         step = np.zeros(1, records.STEP)
-        record = _arguments(step, call.kernel)
+        record = _arguments(step, call)
         if mismatched := arguments.keys() ^ set(record.dtype.names or ()) - {"tokens"}:
-            raise TypeError(f"the {call.kernel} kernel and its call differ in {', '.join(sorted(mismatched))}")
+            name = call.kernel or call.for_many_tokens
+            raise TypeError(f"the {name} kernel and its call differ in {', '.join(sorted(mismatched))}")
         for name, value in arguments.items():
             record[name] = memory.address(value) if isinstance(value, np.ndarray) else value or 0
-        uses = [value for value in arguments.values() if isinstance(value, np.ndarray)]
-        if _overlap(uses, self._written) or _overlap(writes, self._used):
-            self._used, self._written = [], []
-        elif self._recorded:
-            self._recorded[-1]["barrier"] = False
-        step["barrier"] = True
-        self._used += uses
-        self._written += writes
-        self._arrays += uses
+        if call.is_many:
+            self._tests[call.is_many] = None
+        self._arrays.append(([value for value in arguments.values() if isinstance(value, np.ndarray)], writes))
         self._recorded.append(step)
         self.calls.append(call)
 
@@ -57,22 +62,22 @@ class Program:
         assert 0 < tokens <= self.capacity
         steps = self.steps
         if tokens != self._tokens:
-            steps["kernel"], steps["tokens"], self._tokens = self.load(tokens), tokens, tokens
+            steps["schedule"], steps["tokens"], self._tokens = self.schedule(tokens), tokens, tokens
         self.pool.run(steps[start:stop])
 
-    def load(self, tokens: int) -> np.ndarray:
-        """Each step's kernel for this many tokens, compiled if it has to be."""
-        isa = self.pool.isa
-        many = tokens >= isa.table_tokens
-        if many not in self._addresses:
-            self._addresses[many] = np.array(
-                [loader.load(other if many and other else name, isa, **variant) for name, variant, other in self.calls]
-            )
-        return self._addresses[many]
+    def schedule(self, tokens: int) -> np.ndarray:
+        """Each step's `records.SCHEDULE` for this many tokens. Kernels are compiled if they have to be."""
+        many = {test: test(tokens) if self._always_many is None else self._always_many for test in self._tests}
+        if (key := (tokens == 1, *many.values())) not in self._schedules:
+            names = [
+                call.for_many_tokens if call.is_many and many[call.is_many] else call.kernel for call in self.calls
+            ]
+            self._schedules[key] = self._new_schedule(names, tokens == 1)
+        return self._schedules[key]
 
     def last_arguments(self) -> np.void:
         """Of a finished program's last step, to be changed between runs."""
-        return _arguments(self.steps[-1:], self.calls[-1].kernel)
+        return _arguments(self.steps[-1:], self.calls[-1])
 
     @property
     def steps(self) -> np.ndarray:
@@ -82,10 +87,29 @@ class Program:
             self._steps = data.view(records.STEP)
         return self._steps
 
+    def _new_schedule(self, names: Sequence[str | None], alone: bool) -> np.ndarray:
+        schedule = np.zeros(len(self), records.SCHEDULE)
+        kernels, runs, leads, barriers = (schedule[field] for field in ("kernel", "runs", "leads", "barrier"))
+        used: list[np.ndarray] = []  # since the last barrier
+        written: list[np.ndarray] = []
+        for index, (name, call, (uses, writes)) in enumerate(zip(names, self.calls, self._arrays, strict=True)):
+            if name is None:
+                continue
+            kernels[index] = loader.load(name, self.pool.isa, **call.variant)
+            if alone and call.follows:
+                leads[index - 1] = True
+            else:
+                runs[index] = True
+                if _overlap(uses, written) or _overlap(writes, used):
+                    barriers[index - 1], used, written = True, [], []
+            used += uses
+            written += writes
+        barriers[-1:] = True
+        return schedule
 
-def _arguments(step: np.ndarray, kernel: str) -> np.void:
-    dtype = records.ARGUMENTS[kernel]
-    return step.view(np.uint8)[records.ARGUMENTS_OFFSET :][: dtype.itemsize].view(dtype)[0]
+
+def _arguments(step: np.ndarray, call: Call) -> np.void:
+    return step.view(np.uint8)[records.ARGUMENTS_OFFSET :][: call.arguments.itemsize].view(call.arguments)[0]
 
 
 def _overlap(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:

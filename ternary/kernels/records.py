@@ -13,10 +13,13 @@ MAX_HEAD_SIZE = 512
 MAX_HEADS = 256
 PRIVATE_BYTES = 1 << 18  # a lone token's quantized activations
 WORK_BYTES = 7 << 18
+FOLLOWER_BYTES = 1 << 16  # after those, for a step that runs in the middle of another
 
 TOKEN_TILE = 4
 TOKEN_PADDING = 32  # table kernels read rounded tokens in tiles of up to this many
 EVEN_SHARE = 1024  # a thread's `share` when it does as much as the others
+PARTS_PER_THREAD = 2  # into which `sparse_columns` cuts its work
+SIFT_LOT = 64  # rows in an item of `sift`
 
 
 class Combine(enum.IntEnum):
@@ -34,7 +37,9 @@ def record_type(integers: str, floats: str = "") -> np.dtype:
     return np.dtype(fields, align=True)
 
 
-THREAD = record_type("private work threads counter items item next stop taken share last_run")
+THREAD = record_type(
+    "private work threads counter items item first next stop taken share last_run follower picked_bytes"
+)
 CONTROL = np.dtype(
     {
         "names": ["run", "steps", "step_count", "yield_cpu", "done", "active"],
@@ -43,13 +48,15 @@ CONTROL = np.dtype(
         "itemsize": 3 * CACHE_LINE,
     }
 )
-ARGUMENTS_OFFSET, _CLAIMED_OFFSET = 16, 2 * CACHE_LINE
+# What the number of tokens decides about a step. One that `leads` calls the next step itself, which then `runs` not.
+SCHEDULE = record_type("kernel runs leads barrier")
+ARGUMENTS_OFFSET, _CLAIMED_OFFSET = SCHEDULE.itemsize, 2 * CACHE_LINE
 # Every argument record starts with `tokens`, so that one assignment sets it for a whole program.
 STEP = np.dtype(
     {
-        "names": ["kernel", "barrier", "tokens", "claimed"],
-        "formats": ["i8"] * 4,
-        "offsets": [0, 8, ARGUMENTS_OFFSET, _CLAIMED_OFFSET],
+        "names": ["schedule", "tokens", "claimed"],
+        "formats": [SCHEDULE, "i8", "i8"],
+        "offsets": [0, ARGUMENTS_OFFSET, _CLAIMED_OFFSET],
         "itemsize": 3 * CACHE_LINE,
     }
 )
@@ -57,6 +64,7 @@ STEP = np.dtype(
 # Beside each group of rounded activations: what a sum over codes must start from to become one over code - zero,
 # the activations' scale, and their sum.
 SEGMENT = np.dtype({"names": ["offset", "scale", "sum"], "formats": ["i4", "f4", "f4"], "itemsize": 16})
+SCREEN_STAGE = record_type("weights scales carries variances")
 
 # Consecutive tokens of one sequence. Of its `count` tokens, the first `firm` change the state; the rest are guesses.
 DELTA_RUN = record_type("row count position replay firm state log")
@@ -75,6 +83,14 @@ ARGUMENTS = {
     "shuffle_tables": _PACKED,
     "register_tables": _PACKED,
     "memory_tables": _PACKED,
+    "expanded_dot": _PACKED,
+    "sparse_rows": record_type(f"{_PRODUCT} row_scales segments item_tiles"),
+    "sparse_columns": record_type(f"{_PRODUCT} row_scales segments partials partials_stride counters"),
+    "retile": record_type("tokens weights rows columns out"),
+    "sift": record_type(
+        "tokens rows columns segments stages stage_count estimates centre stripes found found_logits found_count",
+        "level share rest_squared",
+    ),
     "dense": record_type(f"{_PRODUCT} picks read file file_offset", "scale"),
     "convolve": record_type(f"{_DELTA} input input_stride weights alpha beta gate_stride decay_scale bias", "epsilon"),
     "delta_rule": record_type(f"{_DELTA} gate gate_stride norm out out_stride grouped", "epsilon"),

@@ -10,15 +10,15 @@ from ternary.kernels.layout import PackedMatrix
 from ternary.kernels.linear import Product, linear, linear_on_picks
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Program
-from ternary.kernels.records import Combine
 from ternary.model.config import NO_HEAD
+from ternary.model.screener import Screener
 from ternary.model.weights import Weights
 
 HEAD_ROWS = 96  # hidden states at a time
 _MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fast
 _MOST_TILES_RESCORED = 1 / 2  # rows that share a tile make the true share smaller
+_SPARE_ROWS = 4  # so that greedy sampling, too, seldom starts from the wrong row
 _STRIPES = 1024
-_LOWEST = np.finfo(np.float32).min
 
 
 class Logits(NamedTuple):
@@ -36,38 +36,38 @@ class Head:
     """Holds one batch of hidden states, and computes for them only what is asked, once."""
 
     def __init__(self, weights: Weights, pool: Pool) -> None:
-        matrix, self._screen, self._weights = weights.head, weights.screen, weights
+        matrix, self._weights = weights.head, weights
+        self.rescored = 0  # rows computed exactly after screening, for measurement
         if matrix is None:
             self.vocabulary = 0
             return
         self.vocabulary = matrix.rows
-        self.rescored = 0  # rows computed exactly after screening, for measurement
         # A packed head is rescored by whole tiles, and rounds its input in groups.
         self._tile, self._group = (pool.isa.tile, matrix.layout.segment) if isinstance(matrix, PackedMatrix) else (1, 0)
+        self._limit = matrix.rows * (_MOST_RESCORED if self._tile == 1 else _MOST_TILES_RESCORED / self._tile)
         self._count = 0
-        self._has_logits = False
-        self._offsets: np.ndarray | None = None
+        self._has_logits = self._has_estimates = False
         self._ids = np.arange(matrix.rows)
         self._hidden, self._logits = memory.rows(HEAD_ROWS, matrix.columns), memory.rows(HEAD_ROWS, matrix.rows)
-        self._whole, self._bound, self._rescore = Program(pool, HEAD_ROWS), Program(pool, HEAD_ROWS), Program(pool, 1)
+        self._whole, self._rescore = Program(pool, HEAD_ROWS), Program(pool, 1)
         linear(self._whole, self._hidden, [Product(matrix, self._logits)])
-        if self._screen:
-            self._rotated = memory.rows(HEAD_ROWS, self._screen.matrix.columns)
-            self._bounds = memory.rows(HEAD_ROWS, matrix.rows)
-            linear(self._bound, self._rotated, [Product(self._screen.matrix, self._bounds, Combine.ADD)])
+        self.screener = weights.screen and Screener(weights.screen, pool, HEAD_ROWS)
+        if self.screener:
             self._one, self._exact = memory.rows(1, matrix.columns), memory.rows(1, matrix.rows)
             self._picks = memory.zeros(matrix.rows, np.int64)
             self._rescore_arguments = linear_on_picks(self._rescore, self._one, matrix, self._picks, self._exact)
 
     def compile(self) -> None:
         if self._weights.head:
-            for program in (self._whole, self._bound, self._rescore):
-                program.load(1)
+            self._whole.schedule(1)
+            if self.screener:
+                self._rescore.schedule(1)
+                self.screener.compile()
 
     def take(self, hidden: np.ndarray) -> None:
         if not self._weights.head:
             raise TernaryError(NO_HEAD)
-        self._count, self._has_logits, self._offsets = len(hidden), False, None
+        self._count, self._has_logits, self._has_estimates = len(hidden), False, False
         np.multiply(hidden, self._weights.head_scale, out=self._hidden[: len(hidden)])
 
     def logits(self, row: int) -> np.ndarray:
@@ -81,9 +81,9 @@ class Head:
     def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Logits:
         """Exact logits in order of id, among the `allowed`. With `needs`, at least its ids and the k best others.
 
-        Ask once for each row, since screening uses up its bounds.
+        Ask once for each row, since screening uses up its estimates.
         """
-        if needs and self._screen and not self._has_logits and (found := self._screened(row, *needs, allowed)):
+        if needs and not self._has_logits and (found := self.screened(row, *needs, allowed)):
             return found
         logits = self.logits(row)
         if allowed is not None:
@@ -96,55 +96,47 @@ class Head:
             return Logits(ids, logits[ids])
         return Logits(self._ids, logits)
 
-    def _screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Logits | None:
-        limit = self.vocabulary * (_MOST_RESCORED if self._tile == 1 else _MOST_TILES_RESCORED / self._tile)
-        if 2 * k + len(touched) > limit or not np.isfinite(self._hidden[row]).all():
+    def screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Logits | None:
+        """None if the whole head would be as fast."""
+        screener = self.screener
+        if not screener or 2 * k + len(touched) > self._limit:
             return None
-        bounds, offset = self._upper_bounds(row)
-        bounds[touched] = -np.inf
+        if not self._has_estimates:
+            hidden, self._has_estimates = self._hidden[: self._count], True
+            screener.take(_rounded(hidden, self._group) if self._group else hidden)
+        if not screener.is_finite(row):
+            return None
+        screener.exclude(row, touched)
         if allowed is not None:
-            bounds, touched = np.where(allowed, bounds, np.float32(-np.inf)), touched[allowed[touched]]
+            screener.exclude(row, ~allowed)
+            touched = touched[allowed[touched]]
         # The likeliest rows first: the k-th best of their exact logits is what every other row must be able to reach.
-        level = max(_reached_by(bounds, 2 * k), _LOWEST)
-        ids = np.flatnonzero(bounds >= level)
-        if not 0 < len(ids) <= limit:
-            return None
-        logits = self._exact_logits(row, ids)
-        others = ids[:0]
-        if len(ids) >= k:
-            others = np.flatnonzero(bounds >= np.partition(logits, -k)[-k] - offset)
-            others = others[bounds[others] < level]
-        if len(others) > limit:
-            return None
-        if len(others := np.concatenate([others, touched])):
-            ids, logits = np.concatenate([ids, others]), np.concatenate([logits, self._exact_logits(row, others)])
+        ids, self._one[0] = screener.likeliest(row, 2 * k + _SPARE_ROWS), self._hidden[row]
+        with self._weights.reading_file():
+            logits = self._exact_logits(ids)
+            screener.exclude(row, ids)
+            others = screener.reaching(row, np.partition(logits, -k)[-k] if len(ids) >= k else -np.inf)
+            if len(others) > self._limit:
+                return None
+            others = np.concatenate([others, touched])
+            ids, logits = np.concatenate([ids, others]), np.concatenate([logits, self._exact_logits(others)])
         order = ids.argsort()
-        return Logits(ids[order], check_finite(logits[order]))
+        return Logits(ids[order], check_finite(logits[order])) if len(ids) else None
 
-    def _upper_bounds(self, row: int) -> tuple[np.ndarray, float]:
-        """A logit is at most its bound plus the offset."""
-        assert self._screen
-        if self._offsets is None:
-            count = self._count
-            with np.errstate(all="ignore"):  # another sequence's row may be non-finite
-                hidden = _rounded(self._hidden[:count], self._group) if self._group else self._hidden[:count]
-                self._offsets = self._screen.prepare(hidden, self._rotated[:count], self._bounds[:count])
-            self._bound.run(count)
-        return self._bounds[row], self._offsets[row]
-
-    def _exact_logits(self, row: int, ids: np.ndarray) -> np.ndarray:
-        picks, places = ids, np.arange(len(ids))
+    def _exact_logits(self, ids: np.ndarray) -> np.ndarray:
+        picks, places = ids, self._ids[: len(ids)]
         if self._tile > 1:
             picks, which = np.unique(ids // self._tile, return_inverse=True)
             places = which * self._tile + ids % self._tile
-        self._one[0], self._picks[: len(picks)] = self._hidden[row], picks
-        self._rescore_arguments["rows"] = min(len(picks) * self._tile, self.vocabulary)
-        with self._weights.reading_file():
+        if len(picks):
+            self._picks[: len(picks)] = picks
+            self._rescore_arguments["rows"] = min(len(picks) * self._tile, self.vocabulary)
             self._rescore.run(1)
-        self.rescored += len(picks) * self._tile
+            self.rescored += len(picks) * self._tile
         return self._exact[0, places]
 
 
+@np.errstate(all="ignore")  # another sequence's hidden state may be non-finite
 def _rounded(hidden: np.ndarray, group: int) -> np.ndarray:
     """The values that the quantizing kernel's bytes stand for."""
     groups = hidden.reshape(len(hidden), -1, group)
@@ -153,9 +145,6 @@ def _rounded(hidden: np.ndarray, group: int) -> np.ndarray:
 
 
 def _reached_by(values: np.ndarray, count: int) -> np.float32:
-    """A level that at least `count` values reach, and usually few more."""
-    if count <= _STRIPES // 4 and len(values) >= 4 * _STRIPES:
-        peaks = values[: len(values) // _STRIPES * _STRIPES].reshape(-1, _STRIPES).max(axis=0)
-        if (level := np.partition(peaks, -count)[-count]) > -np.inf:
-            return level
-    return np.partition(values, -count)[-count]
+    """A level that at least `count` values reach, and usually few more. There are several for each stripe."""
+    peaks = values[: len(values) // _STRIPES * _STRIPES].reshape(-1, _STRIPES).max(axis=0)
+    return np.partition(peaks, -count)[-count]

@@ -10,6 +10,7 @@ from ggufio.types import round_up
 from ternary.errors import TernaryError
 from ternary.kernels.experts import STACK_ROWS
 from ternary.kernels.layout import Rotation
+from ternary.kernels.lines import Skips
 from ternary.model.config import Config
 from ternary.model.layers.base import Shapes
 from ternary.model.names import EMBEDDING, HEAD
@@ -27,6 +28,7 @@ class StoredMatrix:
     scale: Tensor | None  # multiplies its output
     rotation: Rotation | None  # of its input
     share: float = 1  # how much of it one token needs
+    skips: Skips | None = None
 
     def codes(self, start: int, stop: int) -> Codes:
         if self.shape[0] <= self._tensor_rows:
@@ -54,8 +56,8 @@ def find_matrices(file: GGUFFile, config: Config) -> list[StoredMatrix]:
     """In the order that a pass reads them, so the head is last. An embedding model has none."""
     table = (config.vocabulary, config.width)
     needed: Shapes = {EMBEDDING: table}
-    # The matrix, its tensor, its first row, its shape, and the share of it that a token reads.
-    places: list[tuple[str, str, int, tuple[int, ...], float]] = []
+    # The matrix, its tensor, its first row, its shape, and what a token reads of it.
+    places: list[tuple[str, str, int, tuple[int, ...], float, Skips | None]] = []
     for prefix, layer in config.layers():
         holders = {
             part: merged
@@ -67,11 +69,11 @@ def find_matrices(file: GGUFFile, config: Config) -> list[StoredMatrix]:
             holder = f"{prefix}{holders.get(name, name)}.weight"
             first = needed.get(holder, (0,))[0]
             needed[holder] = (first + shape[0], *shape[1:])
-            places.append((f"{prefix}{name}.weight", holder, first, shape, layer.share_read(name)))
+            places.append((f"{prefix}{name}.weight", holder, first, shape, layer.share_read(name), layer.skips(name)))
     scales: Shapes = {_scale_name(name): (1,) for name in (*needed, HEAD) if name != EMBEDDING}
     _check_tensors(file, config, needed | config.parameter_shapes(), scales | {HEAD: table})
     if config.generates:
-        places.append((HEAD, HEAD if HEAD in file.tensors else EMBEDDING, 0, table, 1))
+        places.append((HEAD, HEAD if HEAD in file.tensors else EMBEDDING, 0, table, 1, None))
     return [
         StoredMatrix(
             name,
@@ -81,8 +83,9 @@ def find_matrices(file: GGUFFile, config: Config) -> list[StoredMatrix]:
             file.tensors.get(_scale_name(HEAD if name == HEAD else holder)),
             config.rotations.get(holder),
             share,
+            skips,
         )
-        for name, holder, first, shape, share in places
+        for name, holder, first, shape, share, skips in places
     ]
 
 

@@ -7,8 +7,9 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout
 from ternary.kernels.records import TOKEN_TILE
 from ternary.kernels.source.compiler import inline
-from ternary.kernels.source.products import add_group, segment_at, unpack_step, write_tile
+from ternary.kernels.source.products import add_group, segment_at, write_tile
 from ternary.kernels.source.record import Record
+from ternary.kernels.source.unpacking import unpack_step
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel, claim_neighbour, least
@@ -56,7 +57,7 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
 
         def step_quads(words: Value, column: Value) -> Iterator[int]:
             """Adds one step's products, and gives way before each quad."""
-            e.prefetch(words + _PREFETCH_BYTES, step_bytes, level)
+            e.prefetch(words + _PREFETCH_BYTES, 0 if layout.expanded else step_bytes, level)
             panels = [unpack_step(e, layout, words + panel * isa.vector_bytes) for panel in range(isa.panels)]
             for quad, codes in enumerate(zip(*panels, strict=True)):
                 yield quad
@@ -113,9 +114,19 @@ def prefetch_tile_output(e: Emitter, a: Record, tile: Value) -> None:
     e.prefetch(a.out + tile * size, size)
 
 
+@inline
+def in_place(e: Emitter, a: Record, weights: Value, work: Value) -> Value:
+    return weights
+
+
 def build(isa: Isa, layout: Layout) -> Kernel:
+    return dot_kernel(layout, layout.block_bytes, in_place)
+
+
+def dot_kernel(layout: Layout, block_bytes: int, fetch_tile: Any) -> Kernel:
+    """`fetch_tile` takes a stored tile, whose blocks have `block_bytes`, and gives its address in `layout`."""
     one, two, four = (_tile_product(layout, tokens) for tokens in (1, 2, TOKEN_TILE))
-    tile_rows, block, block_bytes, word_bytes = isa.tile, layout.block, layout.block_bytes, layout.word_bytes
+    tile_rows, block, word_bytes = layout.isa.tile, layout.block, layout.word_bytes
 
     @inline
     def write(e: Emitter, a: Record, totals: Value, activations: Value, token: Value, tile: Value) -> None:
@@ -129,7 +140,7 @@ def build(isa: Isa, layout: Layout) -> Kernel:
         while claim_neighbour(thread, items):
             item = thread.item
             tile, start = item % tiles, item // tiles * _TOKEN_BLOCK
-            weights = a.weights + source_tile(a, tile) * tile_bytes
+            weights = fetch_tile(a, a.weights + source_tile(a, tile) * tile_bytes, thread.work)
             prefetch_tile_output(a, tile)
             for first in range(start, least(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
                 count, rows = least(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride

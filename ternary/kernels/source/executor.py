@@ -7,12 +7,12 @@ up. `run` is odd while a program is open to workers.
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import ARGUMENTS_OFFSET, CACHE_LINE, STEP
+from ternary.kernels.records import CACHE_LINE, SCHEDULE, STEP
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import I32, Value
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel
+from ternary.kernels.source.work import Kernel, call_step
 
 _SPINS_PER_YIELD = 256
 _IDLE_SPINS = 100_000  # a millisecond or two: longer than Python takes between passes
@@ -55,12 +55,13 @@ def reset_counters(e: Emitter, control: Record) -> None:
 def run_step(e: Emitter, control: Record, thread: Record, index: Value) -> Value:
     """Returns whether a barrier follows."""
     step = Record(e, control.steps + index * STEP.itemsize, STEP.fields)
-    thread.counter = step.address_of("claimed")
+    schedule, following = Record(e, step.address, SCHEDULE.fields), step.address + STEP.itemsize
+    thread.counter, thread.follower = step.address_of("claimed"), schedule.leads * following
     thread.items = thread.next = thread.stop = thread.taken = 0
-    e.prefetch(step.address + STEP.itemsize, 2 * CACHE_LINE)  # the weights have long since pushed it out
-    unused = thread.work  # where Numba's calling convention wants room for a result and an exception
-    e.call(step.kernel, I32, unused, unused, step.address + ARGUMENTS_OFFSET, thread.address)
-    return step.barrier
+    e.prefetch(following, 2 * CACHE_LINE)  # the weights have long since pushed it out
+    with e.when(schedule.runs > 0):
+        call_step(e, step.address, thread)
+    return schedule.barrier
 
 
 def build(isa: Isa) -> Kernel:

@@ -11,8 +11,9 @@ from ternary.kernels import triples
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.source.blocked import PART_ROWS, PART_TOKENS, Part, blocked_kernel
-from ternary.kernels.source.products import segment_at, unpack_pairs, unpack_triples, write_tile
+from ternary.kernels.source.products import segment_at, write_tile
 from ternary.kernels.source.record import Record
+from ternary.kernels.source.unpacking import unpack_pairs, unpack_triples
 from ternary.kernels.source.values import F32, I8, I16, I32, I64, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch
@@ -80,7 +81,7 @@ def _indices_from_triples(e: Emitter, codes: Value, out: Value, room: Value) -> 
         e.store(room + number * size, low + (high.view(I16) * 9).view(I8))
     for step in e.range(_PASSES // 2):
         by_quad = [e.load(I8, room + (step * _TABLES_AT_ONCE + table) * size) for table in range(_TABLES_AT_ONCE)]
-        for number, by_row in enumerate(e.interleave(by_quad, within_halves=True)):
+        for number, by_row in enumerate(e.interleave(by_quad, within_16_bytes=True)):
             for half in range(2):
                 where = out + (step + half * _PASSES // 2) * _PASS_INDICES + number * 16
                 e.store(where, by_row.shuffle(range(16 * half, 16 * half + 16)))

@@ -13,8 +13,9 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.records import TOKEN_TILE
 from ternary.kernels.source.blocked import PART_ROWS, PART_TOKENS, Part, blocked_kernel
-from ternary.kernels.source.products import add_group, segment_at, unpack_step, write_tile
+from ternary.kernels.source.products import add_group, segment_at, write_tile
 from ternary.kernels.source.record import Record
+from ternary.kernels.source.unpacking import unpack_step
 from ternary.kernels.source.values import F32, I8, I16, I32, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel, Scratch

@@ -8,13 +8,13 @@ from typing import Any
 
 from ternary.kernels.expert_records import GROUP, GROUP_TOKENS, LANE_BYTES, MOVE, STEP_MOVES
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import ARGUMENTS_OFFSET, EVEN_SHARE, STEP, THREAD
+from ternary.kernels.records import EVEN_SHARE, SCHEDULE, STEP, THREAD
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.functions import silu
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.values import F32, I32, I64, Value
+from ternary.kernels.source.values import F32, I64, Value
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel, claim_item
+from ternary.kernels.source.work import Kernel, call_step, claim_item
 
 
 @inline
@@ -53,7 +53,7 @@ def _run_alone(e: Emitter, step: Record, thread: Record, room: Value) -> None:
     alone = Record(e, room, THREAD.fields)
     alone.threads, alone.share, alone.counter = 1, EVEN_SHARE, step.address_of("claimed")
     alone.items = alone.next = alone.stop = alone.taken = 0
-    e.call(step.kernel, I32, thread.work, thread.work, step.address + ARGUMENTS_OFFSET, room)
+    call_step(e, step.address, alone)
 
 
 def build(isa: Isa, gated: bool) -> Kernel:
@@ -65,10 +65,8 @@ def build(isa: Isa, gated: bool) -> Kernel:
         for number in e.range(a.part_steps):
             index = thread.item % a.parts * a.part_steps + number
             _copy(e, a.steps + index * STEP.itemsize, STEP.itemsize, step.address)
-            step.tokens, step.kernel = (
-                group.count,
-                e.scalar(I64, a.kernels + (index * GROUP_TOKENS + group.count - 1) * 8),
-            )
+            step.tokens, schedule = group.count, Record(e, step.address, SCHEDULE.fields)
+            schedule.kernel = e.scalar(I64, a.kernels + (index * GROUP_TOKENS + group.count - 1) * 8)
             for slot in range(STEP_MOVES):
                 move = Record(e, a.moves + (index * STEP_MOVES + slot) * MOVE.itemsize, MOVE.fields)
                 distance = group.expert * move.by_expert + group.place * move.by_place + lane * move.by_lane

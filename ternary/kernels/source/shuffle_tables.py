@@ -14,8 +14,9 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.records import MAX_WIDTH, SEGMENT, WORK_BYTES
 from ternary.kernels.source.compiler import inline
-from ternary.kernels.source.products import add_group, segment_at, unpack_pairs, unpack_triples, write_tile
+from ternary.kernels.source.products import add_group, segment_at, write_tile
 from ternary.kernels.source.record import Record
+from ternary.kernels.source.unpacking import unpack_pairs, unpack_triples
 from ternary.kernels.source.values import F32, I8, I16, I32, Value, Variable
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, least
@@ -133,7 +134,7 @@ def clear_totals(e: Emitter, totals: Value, tokens: Value) -> None:
 
 
 def build(isa: Isa, layout: Layout) -> Kernel:
-    assert layout.triples and isa.tile == triples.ROWS
+    assert layout.triples and isa.tile == triples.ROWS and layout.item_tiles == _TILES
     one, two, four = _block_product(layout, _TILES, 1), _block_product(layout, 1, 2), _block_product(layout, 1, 4)
     tile_rows, block_bytes = isa.tile, layout.block_bytes
     entry_bytes = TERNARY_BLOCK // (layout.segment or TERNARY_BLOCK) * SEGMENT.itemsize

@@ -27,6 +27,10 @@ class Emitter:
     def vector(self, kind: ir.Type, values: Sequence[float]) -> Value:
         return Value(self.builder, ir.VectorType(kind, len(values))(list(values)))
 
+    def count_from(self, first: Value) -> Value:
+        """A vector of consecutive int32."""
+        return self.vector(I32, range(self.isa.lanes)) + first.to(I32)
+
     # Control flow
 
     def range(self, stop: Value | int) -> Iterator[Value]:
@@ -164,8 +168,12 @@ class Emitter:
         return packed if width == 8 else self.shift_bytes(packed, shift) & (2**width - 1)
 
     def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
-        entries = [*table, *[0] * (128 - len(table))]
-        low, high = self.vector(I8, entries[:64]), self.vector(I8, entries[64:])
+        """In a table of at most two vectors, with VBMI or NEON."""
+        size = self.isa.vector_bytes
+        entries = [*table, *[0] * (2 * size - len(table))]
+        low, high = self.vector(I8, entries[:size]), self.vector(I8, entries[size:])
+        if self._has("neon"):
+            return self._intrinsic("llvm.aarch64.neon.tbl2.v16i8", index.raw.type, low, high, index)
         return self._intrinsic("llvm.x86.avx512.vpermi2var.qi.512", index.raw.type, low, index, high)
 
     def look_up_words(self, table: Value, index: Value) -> Value:
@@ -193,7 +201,7 @@ class Emitter:
 
     def join_bytes(self, low: Value, high: Value, radix: int) -> list[Value]:
         """low + radix * high as int16, for the first eight bytes of each half and for the last eight."""
-        pairs = self.interleave([low, high], within_halves=True)
+        pairs = self.interleave([low, high], within_16_bytes=True)
         return [self.pair_products(self.vector(I8, [1, radix] * 16), pair) for pair in pairs]
 
     def pair_products(self, unsigned: Value, signed: Value) -> Value:
@@ -201,13 +209,22 @@ class Emitter:
 
     # Any instruction set
 
-    def interleave(self, vectors: list[Value], within_halves: bool = False) -> list[Value]:
+    def interleave(self, vectors: list[Value], within_16_bytes: bool = False) -> list[Value]:
         """Lane 0 of each vector, then lane 1 of each, and so on. As many vectors as lanes are transposed."""
         lanes, half = vectors[0].lanes, len(vectors) // 2
-        orders = _interleaving(lanes, lanes // 2 if within_halves else lanes)
+        orders = _interleaving(lanes, 16 // size_of(vectors[0].kind) if within_16_bytes else lanes)
         for _ in range(half.bit_length()):
             vectors = [vectors[i].shuffle(order, vectors[i + half]) for i in range(half) for order in orders]
         return vectors
+
+    def compress(self, values: Value, wanted: Value) -> tuple[Value, Value]:
+        """The wanted int32 lanes moved to the front, and their number."""
+        name, bits = f"llvm.experimental.vector.compress.v{values.lanes}i32", ir.IntType(values.lanes)
+        kept = self._intrinsic(
+            name, values.raw.type, values, wanted, Value(self.builder, values.raw.type(ir.Undefined))
+        )
+        mask = self.builder.zext(self.builder.bitcast(wanted.raw, bits), I64)
+        return kept, Value(self.builder, self.builder.ctpop(mask))
 
     def scaled_byte(self, packed: Value, index: int, scale: int) -> Value:
         """One byte of a 64-bit scalar times a power of two, in two instructions that leave `packed` alone."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ternary.kernels.layout import Matrix
 from ternary.kernels.linear import Norm
+from ternary.kernels.lines import Skips
 from ternary.kernels.program import Program
 
 Shapes = dict[str, tuple[int, ...]]
@@ -83,6 +84,10 @@ class Layer(ABC):
     def share_read(self, matrix: str) -> float:
         """How much of a matrix one token needs."""
         return 1
+
+    def skips(self, matrix: str) -> Skips | None:
+        """Which lines of a matrix most tokens need few of."""
+        return None
 
     @abstractmethod
     def parameters(self) -> Shapes:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ternary.kernels import memory
 from ternary.kernels.linear import Product
+from ternary.kernels.lines import Skips
 from ternary.kernels.program import Program
 from ternary.kernels.records import Combine
 from ternary.model.layers.base import BlockWeights, Layer, Limits, Shapes
@@ -25,6 +26,11 @@ class FeedForward(Layer):
     def matrices(self) -> Shapes:
         widening = (self.units, self.width)
         return {"ffn_gate": widening, "ffn_up": widening, "ffn_down": (self.width, self.units)}
+
+    def skips(self, matrix: str) -> Skips | None:
+        """ReLU² is exactly zero for half of the units, and more of them round to zero."""
+        lines: dict[str, Skips] = {"ffn_up": "rows", "ffn_down": "columns"}
+        return lines.get(matrix) if self.gate == Combine.RELU2_GATE else None
 
     def parameters(self) -> Shapes:
         return self.branch.parameters(self.matrices(), {})

@@ -18,9 +18,11 @@ from ggufio import GGUFError, GGUFFile, Tensor
 from ternary import kernels
 from ternary.errors import ModelError, TernaryError
 from ternary.kernels import memory
+from ternary.kernels.density import dense_pays, is_always_dense
 from ternary.kernels.isa import Isa
-from ternary.kernels.layout import DenseMatrix, Matrix
+from ternary.kernels.layout import DenseMatrix, Matrix, PackedMatrix
 from ternary.kernels.linear import scaled
+from ternary.kernels.lines import LineLayout
 from ternary.kernels.records import CACHE_LINE
 from ternary.model.config import Config
 from ternary.model.names import EMBEDDING, FINAL_NORM, HEAD
@@ -73,8 +75,8 @@ class Weights:
 
     @property
     def bytes_per_token(self) -> int:
-        """What generating one token reads, apart from the sequence's state and the head's rescored rows."""
-        head = self.screen.matrix if self.screen else self.head
+        """What every token reads. The lines that it picks and the head's rescored rows are counted as it runs."""
+        head = self.screen or self.head
         return (head.nbytes if head else 0) + self.block_bytes_per_token
 
 
@@ -83,7 +85,7 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
     parameters = {name: floats.read_parameter(file.tensors[name]) for name in config.parameter_shapes()}
     head, final_norm = stored[-1], parameters[FINAL_NORM]
     screened = not full_head and _worth_screening(head)
-    threads = min(threads, _MOST_THREADS)
+    packing, threads = _packing(stored, config, isa, threads), min(threads, _MOST_THREADS)
 
     def load(source: StoredMatrix, image: Image) -> Matrix:
         factor = float(source.scale.floats()[0]) if source.scale else 1.0
@@ -94,18 +96,12 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
         return scaled(dataclasses.replace(dense, rotation=source.rotation), factor)
 
     with _executor(threads) as executor:
-        choices = (
-            isa,
-            screened,
-            file.i2s_layout,
-            config.bitnet_activations,
-            [(m.name, m.shape, bool(m.rotation)) for m in stored],
-        )
+        choices = packing, screened, file.i2s_layout, [(m.name, m.shape, bool(m.rotation), m.skips) for m in stored]
         key = _cache_key(file, choices)
         image = images.restore(key, executor, threads) if key else None
         if image is None:
             check_weights(file, config)  # a cached image is of a file that has passed
-            image = _repack(config, stored, final_norm if screened else None, isa, executor)
+            image = _repack(stored, final_norm if screened else None, packing, executor)
             if key and image.size >= CACHE_FROM_BYTES and key == _cache_key(file, choices):
                 images.save(image, key)
         matrices = {source.name: load(source, image) for source in stored}
@@ -119,8 +115,12 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
         head_scale=config.head_scale,
         screen=screen.stored_screen(image, final_norm, isa) if screened else None,
         unread_head=head if isinstance(head_matrix, DenseMatrix) and head_matrix.file >= 0 else None,
-        block_bytes_per_token=sum(int(matrices[m.name].nbytes * m.share) for m in stored if m.name != HEAD),
+        block_bytes_per_token=sum(int(_always_read(matrices[m.name]) * m.share) for m in stored if m.name != HEAD),
     )
+
+
+def _always_read(matrix: Matrix) -> int:
+    return 0 if isinstance(matrix, PackedMatrix) and isinstance(matrix.layout, LineLayout) else matrix.nbytes
 
 
 def check_weights(file: GGUFFile, config: Config) -> None:
@@ -151,44 +151,50 @@ def _is_blank(tensor: Tensor) -> bool:
 def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     """About how much memory the weights take during generation, found from one row of each matrix."""
     *layers, head = find_matrices(file, config)
-    screened = _worth_screening(head)
-    total = screen.room_needed(isa, *head.shape) if screened else 0
+    screened, packing = _worth_screening(head), repack.Packing(isa, config.bitnet_activations, is_always_dense(isa))
+    total = screen.room_needed(packing, *head.shape) if screened else 0
     for matrix in layers if screened and not head.tensor.type.levels else [*layers, head]:
         if matrix.tensor.type.levels:
-            layout = next(repack.likely_layouts(matrix, isa, config.bitnet_activations))
+            layout = next(repack.likely_layouts(matrix, packing))
             total += repack.room_needed(layout, *matrix.shape)
         else:
             total += matrix.nbytes
     return total
 
 
+def _packing(matrices: list[StoredMatrix], config: Config, isa: Isa, threads: int) -> repack.Packing:
+    low_bit_bytes = sum(matrix.nbytes for matrix in matrices if 0 < matrix.tensor.type.levels <= 4)
+    dense = dense_pays(isa, threads) if low_bit_bytes >= CACHE_FROM_BYTES else is_always_dense(isa)
+    return repack.Packing(isa, config.bitnet_activations, dense)
+
+
 def _worth_screening(head: StoredMatrix) -> bool:
     """Of the last matrix, which in an embedding model is not a head."""
     if head.name != HEAD or head.scale or head.rotation:
         return False
-    if levels := head.tensor.type.levels:  # rescored by the tile, which pays only if it is large and has many bits
-        return levels >= 64 and head.nbytes >= 8 * SCREEN_FROM_BYTES
+    if levels := head.tensor.type.levels:  # rescored by the tile, which pays only if it is large and has four bits
+        return levels >= 16 and head.nbytes >= 8 * SCREEN_FROM_BYTES
     return head.nbytes >= SCREEN_FROM_BYTES
 
 
 def _repack(
-    config: Config, matrices: list[StoredMatrix], final_norm: np.ndarray | None, isa: Isa, executor: Executor
+    matrices: list[StoredMatrix], final_norm: np.ndarray | None, packing: repack.Packing, executor: Executor
 ) -> Image:
     """With `final_norm`, the head gets a screen."""
-    bitnet, head = config.bitnet_activations, matrices[-1]
+    head = matrices[-1]
     quantized = [matrix for matrix in matrices if matrix.tensor.type.levels]
     room = sum(
-        max(repack.room_needed(option, *matrix.shape) for option in repack.layouts(matrix, isa, bitnet))
+        max(repack.room_needed(option, *matrix.shape) for option in repack.layouts(matrix, packing))
         for matrix in quantized
     )
-    room += 0 if final_norm is None else screen.room_needed(isa, *head.shape)
+    room += 0 if final_norm is None else screen.room_needed(packing, *head.shape)
     if room >= CACHE_FROM_BYTES:
-        log.info("repacking the weights for %s (first use of this file only)", isa.name)
-    image = Image(memory.zeros(room + CACHE_LINE * (len(quantized) + 3)))
+        log.info("repacking the weights for %s (first use of this file only)", packing.isa.name)
+    image = Image(memory.zeros(room + CACHE_LINE * len(quantized)))
     for matrix in quantized:
-        repack.add_stored(image, matrix, isa, bitnet, executor)
+        repack.add_stored(image, matrix, packing, executor)
     if final_norm is not None:
-        screen.add_screen(image, head.tensor, final_norm, isa, executor)
+        screen.add_screen(image, head.tensor, final_norm, packing, executor)
     return image
 
 

@@ -1,14 +1,17 @@
-"""A 4-bit copy of the output head, which bounds every logit from above so that few need computing exactly.
+"""Ternary copies of the output head, each finer than the last, whose estimates of the logits have known errors.
 
 Rows lose their mean, take on the final norm's weight, and are rotated. The rotation spreads outliers over all
 columns, which makes a row's error in a logit Gaussian, with standard deviation |row error| |hidden| / sqrt(width).
+Each stage rounds what the earlier ones missed to trits, which about halves the error.
 """
 
 import functools
 import hashlib
 import math
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,70 +20,103 @@ from ggufio.types import round_up
 from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
+from ternary.kernels.lines import LineLayout
+from ternary.kernels.records import CACHE_LINE, SIFT_LOT
 from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
 STANDARD_ERRORS = 6
-_LEVELS = 16
-_STEP = 0.34  # of a row's RMS: about the least squared error for Gaussian values on 16 even levels
+_STAGES = 3
+_THRESHOLD = 0.6  # of the RMS: about the least squared error, for Gaussian values and for even ones
 _ACTIVATION_NOISE = 0.015  # int8 rounding of a rotated hidden state, relative to its RMS
 _ROUNDING_NOISE = 1e-5  # float32 sums
 _MEAN_SAMPLE = 512
 _SIDE = 64
-_CODES, _ERRORS, _MEAN = "screen", "screen.errors", "screen.mean"
+_TINY = 1e-30
+_CODES, _FIGURES, _MEAN = "screen.{}", "screen.figures", "screen.mean"
+
+
+class Stage(NamedTuple):
+    """A row's estimate is its product with the matrix, plus the last stage's estimate times its carry."""
+
+    matrix: PackedMatrix
+    carries: np.ndarray
+    variances: np.ndarray  # the square of each row's margin, for a hidden state of length 1
 
 
 @dataclass(frozen=True)
 class Screen:
-    matrix: PackedMatrix
-    errors: np.ndarray  # each row's margin for a hidden state of length 1
+    stages: list[Stage]  # the first is read whole, and the others row by row
     mean: np.ndarray
     column_scales: np.ndarray
 
-    def prepare(self, hidden: np.ndarray, rotated: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        """Fill in the kernel's input and the margins that it adds to. Returns what the bounds lack, row by row."""
-        rotated[:] = rotate(hidden / self.column_scales)
-        np.multiply(self.errors, np.linalg.norm(rotated, axis=1, keepdims=True), out=bounds)
-        return (hidden * self.mean).sum(axis=1)
+    @property
+    def nbytes(self) -> int:
+        """What every hidden state reads: the first stage, and at most all the figures."""
+        return self.stages[0].matrix.nbytes + _figures_bytes(self.stages[0].matrix.rows) * 3 // 2
+
+    def rotated(self, hidden: np.ndarray) -> np.ndarray:
+        """The matrices' input. Their estimates lack `hidden @ mean`."""
+        return rotate(hidden / self.column_scales)
 
 
-def room_needed(isa: Isa, rows: int, columns: int) -> int:
-    return repack.room_needed(_layout(isa), rows, round_up(columns, _SIDE)) + 4 * (rows + columns)
+def room_needed(packing: repack.Packing, rows: int, columns: int) -> int:
+    matrices = sum(repack.room_needed(layout, rows, round_up(columns, _SIDE)) for layout in _layouts(packing))
+    return matrices + _figures_bytes(rows) + 4 * columns + (_STAGES + 2) * CACHE_LINE
 
 
-def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, isa: Isa, executor: Executor) -> None:
+def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, packing: repack.Packing, executor: Executor) -> None:
     rows, columns = head.shape
-    width, column_scales = round_up(columns, _SIDE), _column_scales(final_norm)
-    mean, errors = image.add(_MEAN, 4 * columns).view(np.float32), image.add(_ERRORS, 4 * rows).view(np.float32)
+    shape = rows, round_up(columns, _SIDE)
+    image.add(_MEAN, 4 * columns)
+    image.add(_FIGURES, _figures_bytes(rows))
+    for number, layout in enumerate(_layouts(packing)):
+        repack.add_matrix(image, _CODES.format(number), layout, shape)
+    screen = stored_screen(image, final_norm, packing.isa)
 
     @np.errstate(all="ignore")  # non-finite weights are reported below
-    def quantize(start: int, stop: int) -> Codes:
+    def quantize(start: int, stop: int) -> None:
         weights = head.floats(start, stop)
-        weights -= mean
-        weights *= column_scales
-        weights = rotate(weights)
-        squares = np.einsum("ij,ij->i", weights, weights)
-        steps = np.maximum(np.sqrt(squares / width) * _STEP, 1e-30)
-        levels = np.rint(weights / steps[:, None]).clip(-_LEVELS // 2, _LEVELS // 2 - 1)
-        # This scale leaves the error at right angles to the row. Least squares would shrink the row, and so would
-        # underestimate just the rows that point along the hidden state.
-        scales = squares / np.maximum(np.einsum("ij,ij->i", weights, levels), 1e-30)
-        weights -= levels * scales[:, None]
-        variance = np.einsum("ij,ij->i", weights, weights) + _ACTIVATION_NOISE**2 * squares
-        errors[start:stop] = STANDARD_ERRORS * np.sqrt(variance / width) + slack
-        return Codes((levels + _LEVELS // 2).astype(np.uint8), scales[:, None])
+        weights -= screen.mean
+        weights *= screen.column_scales
+        for stage, (codes, carries, errors) in zip(screen.stages, _refinements(rotate(weights)), strict=False):
+            stage.matrix.fill(start, codes)
+            stage.carries[start:stop], stage.variances[start:stop] = carries, (STANDARD_ERRORS * errors + slack) ** 2
 
     with np.errstate(all="ignore"):
-        mean[:] = np.mean([head.floats(row, row + 1)[0] for row in range(0, rows, -(-rows // _MEAN_SAMPLE))], axis=0)
-        slack = _ROUNDING_NOISE * np.linalg.norm(mean * column_scales)
-    repack.add_matrix(image, _CODES, _layout(isa), (rows, width), quantize, executor)
-    if not np.isfinite(errors).all():
+        sample = [head.floats(row, row + 1)[0] for row in range(0, rows, -(-rows // _MEAN_SAMPLE))]
+        screen.mean[:] = np.mean(sample, axis=0)
+        slack = _ROUNDING_NOISE * np.linalg.norm(screen.mean * screen.column_scales)
+    repack.in_pieces(quantize, shape, packing.isa.tile, executor)
+    if not np.isfinite(screen.stages[-1].variances[:rows]).all():
         raise TernaryError(f"tensor {head.name} is corrupt: it has non-finite weights")
 
 
 def stored_screen(image: Image, final_norm: np.ndarray, isa: Isa) -> Screen:
-    errors, mean = (image[name].view(np.float32) for name in (_ERRORS, _MEAN))
-    return Screen(repack.stored_matrix(image, _CODES, isa), errors, mean, _column_scales(final_norm))
+    figures, size = image[_FIGURES].view(np.float32).reshape(_STAGES, 2, -1), np.abs(final_norm)
+    stages = [Stage(repack.stored_matrix(image, _CODES.format(n), isa), *own) for n, own in enumerate(figures)]
+    return Screen(stages, image[_MEAN].view(np.float32), np.maximum(size, max(1e-4 * size.max(), 1e-20)))
+
+
+def _refinements(weights: np.ndarray) -> Iterator[tuple[Codes, np.ndarray, np.ndarray]]:
+    """Stage after stage: its codes, and each row's carry and standard error."""
+    dot, width = functools.partial(np.einsum, "ij,ij->i"), weights.shape[1]
+    missed, squares = weights.copy(), dot(weights, weights)
+    missed_squares, earlier_gain = squares, np.ones_like(squares)
+    while True:
+        threshold = _THRESHOLD * np.sqrt(missed_squares / width)[:, None]
+        codes = (missed > threshold).view(np.uint8) + (missed >= -threshold).view(np.uint8)
+        trits = np.subtract(codes, 1, dtype=np.float32)
+        scales = dot(missed, trits) / np.maximum(dot(trits, trits), 1)
+        trits *= scales[:, None]
+        missed -= trits
+        missed_squares, along = dot(missed, missed), dot(missed, weights) / np.maximum(squares, _TINY)
+        # This gain leaves the error at right angles to the row. Least squares would shrink the row, and so would
+        # underestimate just the rows that point along the hidden state.
+        gain = 1 / (1 - along)
+        variance = gain**2 * np.maximum(missed_squares - along**2 * squares, 0) + _ACTIVATION_NOISE**2 * squares
+        yield Codes(codes, (gain * scales)[:, None]), gain / earlier_gain, np.sqrt(variance / width)
+        earlier_gain = gain
 
 
 def rotate(rows: np.ndarray) -> np.ndarray:
@@ -104,10 +140,9 @@ def _rotation(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return signs, cosines(width // _SIDE), cosines(_SIDE)
 
 
-def _layout(isa: Isa) -> Layout:
-    return Layout(isa, _LEVELS, _LEVELS // 2, 0)
+def _layouts(packing: repack.Packing) -> list[Layout | LineLayout]:
+    return [packing.ternary("rows" if stage else None) for stage in range(_STAGES)]
 
 
-def _column_scales(final_norm: np.ndarray) -> np.ndarray:
-    size = np.abs(final_norm)
-    return np.maximum(size, max(1e-4 * size.max(), 1e-20))
+def _figures_bytes(rows: int) -> int:
+    return 4 * _STAGES * 2 * round_up(rows, SIFT_LOT)
