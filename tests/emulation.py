@@ -1,6 +1,6 @@
 """The AVX-512 and AVX-VNNI paths on a CPU that lacks them, which qemu cannot provide: `pytest --emulate`.
 
-The kernels are built as for those paths, but their three special instructions are spelled out, and LLVM splits the
+The kernels are built as for those paths, but their few special instructions are spelled out, and LLVM splits the
 wide vectors. That checks everything except the instructions themselves.
 """
 
@@ -23,6 +23,11 @@ def _dot(e, total, codes, activations):
     return sum((products.shuffle(range(byte, products.lanes, 4)) for byte in range(4)), total)
 
 
+def _word_dot(e, total, left, right):
+    products = left.view(I16).to(I32) * right.view(I16).to(I32)
+    return sum((products.shuffle(range(word, products.lanes, 2)) for word in range(2)), total)
+
+
 def _look_up(e, tables, index):
     with e.builder.goto_entry_block():
         room = e.builder.alloca(ir.ArrayType(I8, 192))
@@ -38,6 +43,8 @@ def _look_up(e, tables, index):
 _INSTRUCTIONS = {
     "llvm.x86.avx512.vpdpbusd.256": _dot,
     "llvm.x86.avx512.vpdpbusd.512": _dot,
+    "llvm.x86.avx512.vpdpwssd.256": _word_dot,
+    "llvm.x86.avx512.vpdpwssd.512": _word_dot,
     "llvm.x86.avx512.vpermi2var.qi.512": lambda e, low, index, high: _look_up(e, [low, high], index),
     "llvm.x86.avx512.permvar.hi.512": lambda e, table, index: _look_up(e, [table.view(I16)], index),
 }

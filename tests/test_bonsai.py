@@ -23,7 +23,7 @@ from ternary.cli.inspection import describe
 
 IDS = np.random.default_rng(0).integers(0, 300, 40).tolist()
 FLOATS = {"width": 96, "ffn": 160, "state_size": 16, "types": ["F32"]}
-# What the float16 KV cache costs, and what rounding activations to int8 does. A wrong graph is off by 0.2 or more.
+# What the 16-bit KV cache costs, and what rounding activations to int8 does. A wrong graph is off by 0.2 or more.
 FLOAT_ERROR, INT8_ERROR = 0.002, 0.03
 
 
@@ -170,7 +170,7 @@ def test_inspect_reports_the_layers_the_rotation_and_the_memory(plain, tmp_path)
     assert report["layers"] == {"delta": 2, "attention": 1, "feed-forward": 3}
     assert report["rotation"] == {"block": 32, "tensors": 20}
     assert report["memory"]["state_bytes"] == 2 * 4 * (6 * 16 * 16 + 3 * 10 * 16)
-    assert report["memory"]["kv_cache_bytes"] == 512 * 2 * 2 * 2 * 64
+    assert report["memory"]["kv_cache_bytes"] == 512 * 2 * 2 * (2 * 64 + 4)
 
 
 # Twice llama.cpp's mean logit error.

@@ -14,7 +14,7 @@ from ternary.cli.inspection import describe
 
 IDS = np.random.default_rng(0).integers(0, 300, 200).tolist()
 FLOATS = {"width": 96, "ffn": 160, "types": ["F32"]}
-# What the float16 KV cache costs, and what rounding activations to int8 does. A wrong graph is off by 0.1 or more.
+# What the 16-bit KV cache costs, and what rounding activations to int8 does. A wrong graph is off by 0.1 or more.
 FLOAT_ERROR, INT8_ERROR = 0.002, 0.03
 _WINDOWS = {"attention.sliding_window": 50, "attention.sliding_window_pattern": 2, "rope.freq_base": 1e6}
 FAMILIES = {

@@ -211,7 +211,7 @@ def reference_attention(q, k, v, rope, norm):
         return x
 
     group = q.shape[1] // k.shape[1]
-    keys, values = (x.astype(np.float16).astype(np.float64).repeat(group, 1) for x in (turn(k), v))
+    keys, values = (x.astype(np.float64).repeat(group, 1) for x in (turn(k), v))
     scores = np.einsum("qhd,khd->hqk", turn(q), keys) / np.sqrt(q.shape[2])
     weights = np.exp(scores - scores.max(-1, keepdims=True)) * np.tri(len(q))
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values).reshape(len(q), -1)
@@ -228,11 +228,10 @@ def test_attention_matches_reference_however_it_is_cut(pool, heads, kv_heads, si
     weight = rng.normal(size=(1, size)).astype("f4") if normed else None
     norm = Norm(buffer(weight)[0], 1e-5) if normed else None
     attention, program = AttentionKernels(shape, rope, tokens, tokens, pool.threads), Program(pool, tokens)
-    attention.record_store(program, 1, norm, norm)
-    attention.record_attend(program, 1)
+    attention.record(program, 1, norm, norm)
 
     def attend(cuts):
-        cache = np.full((chunk_count(tokens), 2 * shape.chunk_bytes), 0xFF, np.uint8)  # unwritten positions are NaN
+        cache = np.full((chunk_count(tokens), 2 * shape.chunk_bytes), 0xFF, np.uint8)  # unwritten scales are NaN
         chunks, outputs = np.array([memory.address(chunk) for chunk in cache], np.int64), []
         for start, stop in zip([0, *cuts], [*cuts, tokens], strict=True):
             for target, source in [(attention.q, q), (attention.k, k), (attention.v, v)]:
@@ -243,7 +242,7 @@ def test_attention_matches_reference_however_it_is_cut(pool, heads, kv_heads, si
         return np.concatenate(outputs)
 
     at_once = attend([])
-    assert_close(at_once, reference_attention(q, k, v, rope, weight), 3e-4)  # a key may round to the next float16
+    assert_close(at_once, reference_attention(q, k, v, rope, weight), 3e-4)
     assert np.array_equal(attend(range(1, tokens)), at_once)
     assert np.array_equal(attend([5, 123, 131, 250, 261]), at_once)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ternary.kernels import memory, records
-from ternary.kernels.attention_records import BATCH, SPAN, SPAN_QUERIES, SPLIT_TOKENS, partial_bytes
+from ternary.kernels.attention_records import BATCH, SPAN, SPAN_QUERIES, SPLIT_TOKENS, factor_bytes, partial_bytes
 from ternary.kernels.kv_layout import chunk_count, head_bytes, padded_head, window_chunks
 from ternary.kernels.linear import Norm
 from ternary.kernels.program import Call, Program
@@ -67,7 +67,7 @@ class AttentionKernels:
         self.q, self.out = memory.rows(capacity, shape.q_width), memory.rows(capacity, shape.heads * size)
         self._variant = {"head_size": size, "gated": shape.gated}
         self.k, self.v = (memory.rows(capacity, shape.kv_heads * size) for _ in range(2))
-        self._queries = memory.zeros((capacity, shape.heads, padded), np.float32)
+        self._queries = memory.zeros((capacity, shape.heads * factor_bytes(size)))
         self._angles = memory.zeros((capacity, 3, padded), np.float32)
         self._angles[:, 0] = 1  # for dimensions that do not turn
         self._context = context
@@ -77,35 +77,33 @@ class AttentionKernels:
         self._runs: Sequence[AttentionRun] = ()
         self._spans = self._pieces = np.empty(0, SPAN)
 
-    def record_store(
+    def record(
         self, program: Program, layer: int, q_norm: Norm | None, k_norm: Norm | None, norms_last: bool = False
-    ) -> None:
-        """Turn q and k by RoPE, after their norms or before them, and add k and v to the caches."""
-        program.add(
-            Call("rope_and_store", self._variant | {"norms_last": norms_last}),
-            [self._queries],
-            **self._common(layer),
-            k=self.k,
-            v=self.v,
-            kv_stride=self.k.strides[0],
-            q_norm=q_norm and q_norm.weight,
-            k_norm=k_norm and k_norm.weight,
-            epsilon=q_norm and q_norm.epsilon,
-            angles=self._angles,
-            pair_distance=1 if self._rope.adjacent else len(self._rope.frequencies),
-            query_scale=math.log2(math.e) / math.sqrt(self._shape.head_size),  # the softmax works in powers of two
-        )
+    ) -> int:
+        """Turn q and k by RoPE, after their norms or before them, add k and v to the caches, and attend.
 
-    def record_attend(self, program: Program, layer: int) -> None:
-        for kernel in ("attend", "merge"):
-            program.add(
-                Call(kernel, self._variant | {"window": self._shape.window}),
-                [self.out, self._partials],
-                **self._common(layer),
-                out=self.out,
-                out_stride=self.out.strides[0],
-                partials=self._partials,
-            )
+        Returns the step before which `narrow` may be called.
+        """
+        heads = {
+            "k": self.k,
+            "v": self.v,
+            "kv_stride": self.k.strides[0],
+            "q_norm": q_norm and q_norm.weight,
+            "k_norm": k_norm and k_norm.weight,
+            "epsilon": q_norm and q_norm.epsilon,
+            "angles": self._angles,
+            "pair_distance": 1 if self._rope.adjacent else len(self._rope.frequencies),
+            "query_scale": math.log2(math.e) / math.sqrt(self._shape.head_size),  # the softmax works in powers of two
+        }
+        common, output = (
+            self._common(layer),
+            {"out": self.out, "out_stride": self.out.strides[0], "partials": self._partials},
+        )
+        turning, seeing = self._variant | {"norms_last": norms_last}, self._variant | {"window": self._shape.window}
+        program.add(Call(None, turning, "rope_and_store", _is_several), [self._queries], **common, **heads)
+        program.add(Call("attend", turning | seeing), [self.out, self._partials], **common, **heads, **output)
+        program.add(Call("merge", seeing), [self.out, self._partials], **common, **output)
+        return len(program) - 2
 
     def plan(self, runs: Sequence[AttentionRun]) -> None:
         """Describe the batch that the next pass will see."""
@@ -113,8 +111,9 @@ class AttentionKernels:
             assert position + count <= self._context and chunk_count(position + count) <= len(chunks)
             assert chunks[window_chunks(position, self._shape.window).start : chunk_count(position + count)].all()
             assert not (passing and position)
-        self._set_angles([run.position + index for run in runs for index in range(run.tokens)])
-        self._cut_into_pieces(runs)
+        positions = [run.position + index for run in runs for index in range(run.tokens)]
+        self._set_angles(positions)
+        self._cut_into_pieces(runs, alone=not _is_several(len(positions)))
 
     def narrow(self, rows: Sequence[int], wanted: Sequence[int]) -> None:
         """Between storing and attending: go on with only these rows, the last `wanted` of each run."""
@@ -123,7 +122,7 @@ class AttentionKernels:
         ends = zip(self._runs, wanted, strict=True)
         self._cut_into_pieces([run._replace(position=run.position + run.tokens - n, tokens=n) for run, n in ends])
 
-    def _cut_into_pieces(self, runs: Sequence[AttentionRun]) -> None:
+    def _cut_into_pieces(self, runs: Sequence[AttentionRun], alone: bool = False) -> None:
         shape, self._runs = self._shape, runs
         span_tokens = max(1, SPAN_QUERIES * shape.kv_heads // shape.heads)
         spans: list[tuple[int, ...]] = []
@@ -143,8 +142,8 @@ class AttentionKernels:
                 (*span, c, min(c + length, stop)) for *span, start, stop in spans for c in range(start, stop, length)
             ]
         self._spans, self._pieces = np.array(spans, SPAN), np.array(pieces, SPAN)
-        split = len(pieces) > len(spans)
-        self._batch[0] = memory.address(self._spans), len(spans), memory.address(self._pieces), len(pieces), split
+        lists = memory.address(self._spans), len(spans), memory.address(self._pieces), len(pieces)
+        self._batch[0] = *lists, len(pieces) > len(spans), alone
 
     def _set_angles(self, positions: Sequence[int]) -> None:
         rope, pairs = self._rope, len(self._rope.frequencies)
@@ -167,3 +166,7 @@ class AttentionKernels:
             "kv_heads": shape.kv_heads,
             "layer": layer,
         }
+
+
+def _is_several(tokens: int) -> bool:
+    return tokens > 1

@@ -91,9 +91,9 @@ class Model:
     def _run(self, feeds: Sequence[Feed], tokens: int) -> int:
         """Returns how many hidden states it has left."""
         wanted = [feed.wanted for feed in feeds]
-        if sum(wanted) == tokens:
+        if sum(wanted) == tokens or tokens == 1:  # a lone token is remembered only after the tail's step
             self.program.run(tokens)
-            return tokens
+            return sum(wanted)
         self.program.run(tokens, stop=self._tail.step)
         ends = accumulate(len(feed.tokens) for feed in feeds)
         if rows := [row for end, count in zip(ends, wanted, strict=True) for row in range(end - count, end)]:

@@ -63,8 +63,8 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
                 for quad in e.range(4):
                     source = a.weights + (word * _WORD_COLUMNS + quad * 4) * line_bytes + vector * size
                     lines = [e.load(I8, source + slot * line_bytes) for slot in range(4)]
-                    for panel, packed in enumerate(e.interleave(lines, within_16_bytes=True)):
-                        e.store(square + (quad + panel * 4) * size, packed)
+                    for number, packed in enumerate(e.interleave(lines, within_16_bytes=True)):
+                        e.store(square + (quad + number * 4) * size, packed)
                 for panel in e.range(4):
                     quads = [e.load(I8, square + (panel * 4 + quad) * size) for quad in range(4)]
                     for digit, value in enumerate(_words(e, layout, quads)):

@@ -128,7 +128,10 @@ class Emitter:
         return (value + _ROUNDER).view(I32) - 0x4B400000
 
     def exp2(self, value: Value) -> Value:
-        value = value.at_least(-126.0).at_most(126.0)
+        return self.small_exp2(value.at_least(-126.0).at_most(126.0))
+
+    def small_exp2(self, value: Value) -> Value:
+        """For magnitudes up to 126."""
         whole = self.round(value)
         fraction = value - whole.to(F32)
         terms = [self.full(F32, math.log(2) ** power / math.factorial(power)) for power in range(7)]
@@ -136,17 +139,6 @@ class Emitter:
         for term in reversed(terms):
             total = self.fma(total, fraction, term)
         return total * ((whole + 127) << 23).view(F32)
-
-    def to_half(self, value: Value) -> Value:
-        """The bits of the nearest float16."""
-        if self._has("f16c", "neon"):
-            return value.to(F16).view(I16)
-        size = value.magnitude()
-        bits = size.view(I32)
-        normal = (bits + (0xFFF - (112 << 23)) + ((bits >> 13) & 1)) >> 13
-        subnormal = (size + 0.5).view(I32) - (126 << 23)
-        half = (size < 2.0**-14).choose(subnormal, normal.at_most(0x7C00))
-        return (half | ((value.view(I32) >> 16) & 0x8000)).to(I16)
 
     def _from_half(self, half: Value) -> Value:
         if self._has("f16c", "neon"):
@@ -216,6 +208,17 @@ class Emitter:
         for _ in range(half.bit_length()):
             vectors = [vectors[i].shuffle(order, vectors[i + half]) for i in range(half) for order in orders]
         return vectors
+
+    def add_word_products(self, total: Value, left: Value, right: Value) -> Value:
+        """Each int32 lane gains the two products of its int16."""
+        if self.isa.unsigned_dot:
+            name = f"llvm.x86.avx512.vpdpwssd.{8 * self.isa.vector_bytes}"
+            return self._intrinsic(name, total.raw.type, total, left.view(I32), right.view(I32))
+        if self._has("avx2"):
+            return self.pinned(total + self._intrinsic("llvm.x86.avx2.pmadd.wd", total.raw.type, left, right))
+        for lanes in (range(start, left.lanes, 2) for start in range(2)):
+            total = self.pinned(total + left.shuffle(lanes).to(I32) * right.shuffle(lanes).to(I32))
+        return total
 
     def compress(self, values: Value, wanted: Value) -> tuple[Value, Value]:
         """The wanted int32 lanes moved to the front, and their number."""

@@ -53,11 +53,9 @@ class Attention(Layer):
             program, x, weights, {name: Product(weights.matrix(name), out) for name, out in buffers.items()}
         )
         # RoPE turns q and k; k and v join the cache
-        norms = weights.norm("attn_q_norm"), weights.norm("attn_k_norm")
-        work.record_store(program, index, *norms, norms_last=self.head_norms == "after RoPE")
-        tail = Tail(len(program), work.narrow)
         # out [H, d] = softmax(q · keys / sqrt(d)) · values, times sigmoid(gates)
-        work.record_attend(program, index)
+        norms = weights.norm("attn_q_norm"), weights.norm("attn_k_norm")
+        tail = Tail(work.record(program, index, *norms, norms_last=self.head_norms == "after RoPE"), work.narrow)
         # x [D] += output · out
         self.branch.add(program, work.out, weights, "attn_output", x)
         return tail
