@@ -6,16 +6,14 @@ Each PATH is that engine's llama-bench. FOLDER holds 2b-q2_0.gguf, 27b-q2_0.gguf
 ik_llama.cpp the 2B's trits as 2b-iq2_bn_r4.gguf. They need no tokenizer. Use an idle machine.
 """
 
-import argparse
 import functools
-import re
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import TABLE_HEADER, Case, measure, table_row
+from benchmarks.cases import Case, absolute, new_parser, print_table
 from benchmarks.engines import Engine, first_json, first_output
 from ggufio import TYPES, GGUFFile
 from ggufio.writer import NewTensor, write_gguf
@@ -57,9 +55,9 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
     ours, ik = Engine("ternary", None, threads), Engine("ik_llama.cpp", ik_bench, threads)
     llama = Engine("llama.cpp", llama_bench, threads)
 
-    def speed(name: str, target: float, model: Path, peer: Engine, *size: int) -> Case:
+    def speed(name: str, model: Path, peer: Engine, *size: int) -> Case:
         theirs = functools.partial(peer.rate, stand_in if peer is ik else model, *size)
-        return Case(name, functools.partial(ours.rate, model, *size), {peer.name: theirs}, target)
+        return Case(name, functools.partial(ours.rate, model, *size), {peer.name: theirs})
 
     @functools.cache
     def deep_model() -> LLM:
@@ -88,42 +86,34 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
         return peaks.pop()
 
     return [
-        speed("2B generation, llama.cpp", 3, small, llama, 0, 64),
-        speed("2B prompt of 256, llama.cpp", 8, small, llama, 256, 0),
-        speed("2B generation, ik_llama.cpp", 1.4, small, ik, 0, 128),
-        speed("2B prompt of 256, ik_llama.cpp", 1.15, small, ik, 256, 0),
+        speed("2B generation, llama.cpp", small, llama, 0, 64),
+        speed("2B prompt of 256, llama.cpp", small, llama, 256, 0),
+        speed("2B generation, ik_llama.cpp", small, ik, 0, 128),
+        speed("2B prompt of 256, ik_llama.cpp", small, ik, 256, 0),
         Case(
             f"2B generation after {_DEPTH} tokens",
             lambda: measure_generation(deep_model().loaded, 32, _DEPTH, 1).tokens_per_second,
             {llama.name: llama_at_depth},
-            3,
         ),
-        speed("27B generation", 3, large, llama, 0, 8),
-        speed("27B prompt of 32", 8, large, llama, 32, 0),
-        Case("27B first load", first_load, {"the limit": lambda: 90}, 1, "s"),
+        speed("27B generation", large, llama, 0, 8),
+        speed("27B prompt of 32", large, llama, 32, 0),
+        Case("27B first load", first_load, {}, "s"),
         Case(
             "27B peak memory, first load included",
             peak_memory,
             {"the PTQ1_0 file": lambda: packed.stat().st_size / 1e9},
-            1.25,
             "GB",
         ),
-        Case("27B launch to first token", lambda: launch()[0], {"the limit": lambda: 8}, 1, "s", warms_up=True),
+        Case("27B launch to first token", lambda: launch()[0], {}, "s", warms_up=True),
     ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name in ("folder", "--llama", "--ik"):
-        parser.add_argument(name, type=lambda text: Path(text).absolute())
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+    parser = new_parser(__doc__, rounds=5)
+    for name in ("--llama", "--ik"):
+        parser.add_argument(name, type=absolute, required=True)
     arguments = parser.parse_args()
-    print(TABLE_HEADER)
-    for case in cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads):
-        if re.search(arguments.only, case.name):
-            print(table_row(measure(case, arguments.rounds)), flush=True)
+    print_table(cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads), arguments)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
-"""One comparison: both sides in alternation, and the median of their ratios."""
+"""Comparisons: all sides in alternation, and the median of their ratios."""
 
+import argparse
+import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 Measure = Callable[[], float]
@@ -10,43 +13,44 @@ Measure = Callable[[], float]
 class Case(NamedTuple):
     name: str
     ours: Measure
-    others: dict[str, Measure]  # the ratio is to the best of them
-    target: float
-    unit: str = "tokens/s"  # in any other unit less is better, and the target is a ceiling
-    warms_up: bool = False
-    more_rounds: int = 1  # a factor
+    others: dict[str, Measure]  # each gets a row
+    unit: str = "tokens/s"
+    warms_up: bool = False  # so that files are in memory, kernels compiled and weights repacked
 
 
-TABLE_HEADER = "| Case | ternary | Against | Median ratio (range) | Target |\n|---|---|---|---|---|"
+def absolute(text: str) -> Path:
+    return Path(text).absolute()
 
 
-def measure(case: Case, rounds: int) -> dict:
-    best = max if case.unit == "tokens/s" else min
-    if case.warms_up:
-        for side in (case.ours, *case.others.values()):
-            side()  # so that files are in memory, kernels compiled and weights repacked
-    rounds *= case.more_rounds
-    samples = [(case.ours(), {name: other() for name, other in case.others.items()}) for _ in range(rounds)]
-    others = {name: statistics.median(theirs[name] for _, theirs in samples) for name in case.others}
-    against = best(others, key=others.__getitem__)
-    ratios = [ours / theirs[against] for ours, theirs in samples]
-    ratio = statistics.median(ratios)
-    return {
-        "case": case.name,
-        "unit": case.unit,
-        "ours": statistics.median(ours for ours, _ in samples),
-        "others": others,
-        "against": against,
-        "ratios": ratios,
-        "ratio": ratio,
-        "target": case.target,
-        "met": best(ratio, case.target) == ratio,
-    }
+def new_parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=absolute)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+    return parser
 
 
-def table_row(result: dict) -> str:
-    sign = "≥" if result["unit"] == "tokens/s" else "≤"
-    others = "; ".join(f"{name} {value:.4g}" for name, value in result["others"].items())
-    ratio = f"**{result['ratio']:.2f}** ({min(result['ratios']):.2f}-{max(result['ratios']):.2f})"
-    target = f"{sign} {result['target']}{'' if result['met'] else ', not met'}"
-    return f"| {result['case']} | {result['ours']:.4g} {result['unit']} | {others} | {ratio} | {target} |"
+def print_table(cases: Iterable[Case], arguments: argparse.Namespace) -> None:
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    print("| Case | ternary | Against | Median ratio (range) |\n|---|---|---|---|")
+    for case in cases:
+        if re.search(arguments.only, case.name):
+            print(*_rows(case, arguments.rounds), sep="\n", flush=True)
+
+
+def _rows(case: Case, rounds: int) -> Iterator[str]:
+    sides = [case.ours, *case.others.values()]
+    for side in sides if case.warms_up else ():
+        side()
+    ours, *others = zip(*([side() for side in sides] for _ in range(rounds)), strict=True)
+    if not others:
+        yield f"| {case.name} | {statistics.median(ours):.3g} {case.unit} {_range(ours, '.3g')} | | |"
+    for name, theirs in zip(case.others, others, strict=True):
+        ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+        figures = f"{statistics.median(ours):.3g} {case.unit} | {name} {statistics.median(theirs):.3g}"
+        yield f"| {case.name} | {figures} | **{statistics.median(ratios):.2f}** {_range(ratios, '.2f')} |"
+
+
+def _range(values: Sequence[float], format: str) -> str:
+    return f"({min(values):{format}}-{max(values):{format}})"

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 TERNARY = [sys.executable, "-m", "ternary"]
@@ -49,22 +48,29 @@ class Engine:
     bench: Path | None
     threads: int
     environment: dict[str, str] = field(default_factory=dict)
+    python: Path | None = None  # an interpreter that has another version of ternary
 
     def program(self, name: str) -> list[object]:
         if self.bench:
             return [self.bench.with_name(f"llama-{name}")]
-        return [*TERNARY, "run" if name == "cli" else name]
+        return [*self._interpreter, "-m", "ternary", "run" if name == "cli" else name]
+
+    @property
+    def _interpreter(self) -> list[object]:
+        return [self.python, "-I"] if self.python else [sys.executable]
 
     def run(self, name: str, model: Path, *arguments: object) -> str:
         return output_of(*self.program(name), "-m", model, "-t", self.threads, *arguments, environment=self.environment)
 
-    def rate(self, model: Path, prompt: int, generated: int, depth: int = 0, repetitions: int = 1) -> float:
-        sizes = ["-p", prompt, "-n", generated, "-r", repetitions]
+    def rate(self, model: Path, prompt: int, generated: int) -> float:
         if not self.bench:
-            return first_json(self.run("bench", model, *sizes, "-d", depth, "--json"))[0]["tokens_per_second"]
-        if depth:  # ik_llama.cpp's way to ask for generation after a prompt
-            sizes = ["-p", 0, "-n", 0, "-gp", f"{depth},{generated}", "-r", repetitions]
-        return first_json(self.run("bench", model, *sizes, "-o", "json"))[0]["avg_ts"]
+            return self.api_rate(model, prompt, generated)
+        return first_json(self.run("bench", model, "-p", prompt, "-n", generated, "-r", 1, "-o", "json"))[0]["avg_ts"]
+
+    def api_rate(self, model: Path, prompt: int, generated: int, sequences: int = 1, **options: object) -> float:
+        script, sizes = Path(__file__).with_name("api_rate.py"), (self.threads, prompt, generated, sequences)
+        text = output_of(*self._interpreter, script, model, *sizes, json.dumps(options), environment=self.environment)
+        return float(text.split()[0])
 
     def launch(self, model: Path, prompt: str = PROMPT, tokens: int = 1) -> tuple[float, float]:
         """Seconds to the first generated text, and peak resident gigabytes."""
@@ -74,14 +80,9 @@ class Engine:
     def first_launch(self, model: Path) -> float:
         """With nothing compiled or repacked."""
         with tempfile.TemporaryDirectory(dir=model.parent) as empty:
-            return Engine(self.name, None, self.threads, {"TERNARY_CACHE_DIR": empty}).launch(model)[0]
+            return replace(self, environment={"TERNARY_CACHE_DIR": empty}).launch(model)[0]
 
     def perplexity_seconds(self, model: Path, text: Path) -> float:
         started = time.perf_counter()
         self.run("perplexity", model, "-f", text, "-c", 512, "--chunks", 6)
         return time.perf_counter() - started
-
-    def batched_rate(self, model: Path, sequences: int, prompt: int, generated: int) -> float:
-        """Generated tokens a second, in total, once the prompts are done."""
-        table = self.run("batched-bench", model, "-c", 2048, "-npp", prompt, "-ntg", generated, "-npl", sequences)
-        return float(re.findall(r"^\|\s*\d.*", table, re.MULTILINE)[-1].split("|")[8])

@@ -5,9 +5,7 @@
 Each PATH is that engine's llama-bench. FOLDER keeps the random-weight models (11 GB) between runs. Use an idle machine.
 """
 
-import argparse
 import functools
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import family_files
-from benchmarks.cases import TABLE_HEADER, Case, measure, table_row
+from benchmarks.cases import Case, absolute, new_parser, print_table
 from benchmarks.engines import Engine, output_of
 from benchmarks.family_files import MODELS
 from ternary import LLM
@@ -50,39 +48,31 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
             output_of(*ik.program("quantize"), "--allow-requantize", model("qwen3-0.6b-i2_s"), path, "iq2_bn_r4")
         return ik.rate(path, prompt, 0)
 
-    def speed(name: str, target: float, own: str, theirs: str, *size: int) -> Case:
-        return Case(name, rate(ours, own, *size), {llama.name: rate(llama, theirs, *size)}, target, warms_up=True)
+    def speed(name: str, own: str, theirs: str, *size: int) -> Case:
+        return Case(name, rate(ours, own, *size), {llama.name: rate(llama, theirs, *size)})
 
     def embedding(name: str, texts: int, length: int, *prompts: int) -> Case:
         others = {f"{ik.name}, prompt of {prompt}": functools.partial(ik_rate, prompt) for prompt in prompts}
-        return Case(name, lambda: embedding_rate(model("embedding-0.6b-i2_s"), threads, texts, length), others, 1.3)
+        return Case(name, lambda: embedding_rate(model("embedding-0.6b-i2_s"), threads, texts, length), others)
 
     return [
-        speed("Maple generation", 1.75, "maple-tq2_0", "maple-tq2_0", 0, 64),
-        speed("Maple prompt of 512", 2, "maple-tq2_0", "maple-tq2_0", 512, 0),
+        speed("Maple generation", "maple-tq2_0", "maple-tq2_0", 0, 64),
+        speed("Maple prompt of 512", "maple-tq2_0", "maple-tq2_0", 512, 0),
         embedding("Embedding 512 tokens", 1, 512, 512),
         # llama-bench cannot pack texts. Its best prompt of a pass's size stands for them.
         embedding("Embedding 64 texts of 20 tokens", 64, 20, 64, 128, 256),
-        speed("Hy-MT2 generation", 2, "hy-mt2-stq1_0", "hy-mt2-tq2_0", 0, 64),
-        speed("BitCPM 0.5B generation", 2, "bitcpm-0.5b-tq2_0", "bitcpm-0.5b-tq2_0", 0, 128),
-        speed("BitCPM 8B generation", 2, "bitcpm-8b-tq2_0", "bitcpm-8b-tq2_0", 0, 32),
+        speed("Hy-MT2 generation", "hy-mt2-stq1_0", "hy-mt2-tq2_0", 0, 64),
+        speed("BitCPM 0.5B generation", "bitcpm-0.5b-tq2_0", "bitcpm-0.5b-tq2_0", 0, 128),
+        speed("BitCPM 8B generation", "bitcpm-8b-tq2_0", "bitcpm-8b-tq2_0", 0, 32),
     ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser = new_parser(__doc__, rounds=5)
     for name in ("--llama", "--ik"):
-        parser.add_argument(name, type=lambda text: Path(text).absolute(), required=True)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="a regular expression for the cases to run")
+        parser.add_argument(name, type=absolute, required=True)
     arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    print(TABLE_HEADER)
-    for case in cases(arguments.folder.absolute(), arguments.llama, arguments.ik, arguments.threads):
-        if re.search(arguments.only, case.name):
-            print(table_row(measure(case, arguments.rounds)), flush=True)
+    print_table(cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads), arguments)
 
 
 if __name__ == "__main__":

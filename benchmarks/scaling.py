@@ -1,117 +1,147 @@
-"""A token's serial time and barriers, the scaling that they predict, and the speed beside a busy process.
+"""What limits speed on many cores: a token's bytes, serial time and barriers, and the work that threads repeat.
 
-python -m benchmarks.scaling MODEL.gguf
+python -m benchmarks.scaling MODEL.gguf [--prompt TEXT]
 """
 
 import argparse
 import contextlib
-import random
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import numpy as np
 
-from benchmarks.serving import OPTIONS
+from benchmarks.api_rate import OPTIONS
+from benchmarks.engines import PROMPT
+from ggufio import Codes
 from ternary import LLM
-from ternary.evaluation.bench import measure_generation, measure_prompt
+from ternary.evaluation.bench import picked_bytes
+from ternary.kernels import memory
+from ternary.kernels.isa import Isa
+from ternary.kernels.layout import Layout, PackedMatrix
+from ternary.kernels.linear import Product, linear
 from ternary.kernels.pool import Pool
-from ternary.loops import LoopDetector
-from ternary.sampling import Sampler
+from ternary.kernels.program import Program
 
-_TOKENS = 128
-_PREDICTED = [(18, 200), (64, 400)]  # cores, and the GB/s that such a computer's memory might give
-_BARRIER_SECONDS_PER_THREAD = 0.15e-6  # assumed: a claim and a count each move one cache line between cores
+_TOKENS, _ROUNDS = 128, 7
+_SIDE, _PROMPT_TOKENS = 2560, 256
 
 
-def seconds_outside_kernels(llm: LLM) -> tuple[float, float]:
-    """For each token: the whole time, and the time in Python."""
-    pool, starts, native = llm.loaded.engine().pool, [], []
+def summary(values: list[float], unit: str = "") -> str:
+    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g}-{max(values):.3g})"
 
-    def timed(steps: np.ndarray) -> None:
-        starts.append(time.perf_counter())
+
+@contextlib.contextmanager
+def watching(llm: LLM, run: Callable[[np.ndarray], None]) -> Iterator[None]:
+    with mock.patch.object(llm.loaded.engine().pool, "run", run):
+        yield
+
+
+def generate(llm: LLM, prompt: str, seed: int) -> None:
+    """The prompt is in the cache after the first time, so each pass is one token."""
+    llm.generate(prompt, max_tokens=_TOKENS, **OPTIONS | {"seed": seed})
+
+
+def milliseconds_in_python(llm: LLM, prompt: str, seed: int) -> float:
+    pool, moments = llm.loaded.engine().pool, []
+
+    def run(steps: np.ndarray) -> None:
+        moments.append(time.perf_counter())
         Pool.run(pool, steps)
-        native.append(time.perf_counter() - starts[-1])
+        moments.append(time.perf_counter())
 
-    pool.run = timed
-    llm.generate([random.randrange(llm.n_vocab)], max_tokens=_TOKENS, **OPTIONS)
-    del pool.run
-    whole = starts[-1] + native[-1] - starts[0]
-    return whole / _TOKENS, (whole - sum(native)) / _TOKENS
+    with watching(llm, run):
+        generate(llm, prompt, seed)
+    return 1e3 * np.diff(moments)[1::2].sum() / _TOKENS
 
 
-def seconds_sampling(llm: LLM) -> float:
-    """For each token: the default chain and loop detection, with caches as cold as generation leaves them."""
-    spent = []
-
-    def timed(method: Callable) -> Callable:
-        def call(*arguments: object) -> object:
-            started, result = time.perf_counter(), method(*arguments)
-            spent.append(time.perf_counter() - started)
-            return result
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for owner, name in [(Sampler, "needs"), (Sampler, "pick"), (LoopDetector, "push")]:
-            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-        tokens = llm.generate([1], max_tokens=512, **OPTIONS | {"ignore_eos": False}).tokens
-    return sum(spent) / len(tokens)
-
-
-def seconds_repeated_by_every_thread(llm: LLM) -> float:
+def milliseconds_repeated(llm: LLM) -> float:
     """Each thread quantizes a lone token for itself, so more threads do not shorten that."""
     engine = llm.loaded.engine()
     program = engine.model.program
-    chosen = [name == "quantize" for name, *_ in program.calls]
+    chosen = [call.kernel == "quantize" for call in program.calls]
     copy = program.steps.view(np.uint8).reshape(len(program), -1)[chosen].ravel().view(program.steps.dtype)
-    times = []
-    for _ in range(50):
-        started = time.perf_counter()
-        engine.pool.run(copy)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
+    started = time.perf_counter()
+    engine.pool.run(copy)
+    return 1e3 * (time.perf_counter() - started)
+
+
+def barriers(program: Program) -> int:
+    """For a lone token, quantizing leaves no work to wait for."""
+    schedule, count, has_work = program.schedule(1), 0, False
+    for call, step in zip(program.calls, schedule, strict=True):
+        has_work |= bool(step["runs"]) and call.kernel != "quantize"
+        if step["barrier"]:
+            count, has_work = count + has_work, False
+    return count
+
+
+def megabytes(llm: LLM, prompt: str, seed: int) -> float:
+    before = picked_bytes(llm.loaded)
+    generate(llm, prompt, seed)
+    return (llm.loaded.weights.bytes_per_token + (picked_bytes(llm.loaded) - before) / _TOKENS) / 1e6
+
+
+def shares_skipped(llm: LLM, prompt: str) -> dict[str, float]:
+    """Of the matrices that are stored in lines, found by running the layers a step at a time."""
+    engine, read = llm.loaded.engine(), Counter[str]()
+    pool, program = engine.pool, engine.model.program
+
+    def run(steps: np.ndarray) -> None:
+        if len(steps) != len(program):
+            return Pool.run(pool, steps)
+        for index, call in enumerate(program.calls):
+            before = pool.picked_bytes
+            Pool.run(pool, steps[index : index + 1])
+            read["ffn_down" if call.kernel == "sparse_columns" else "ffn_up"] += pool.picked_bytes - before
+
+    with watching(llm, run):
+        generate(llm, prompt, 0)
+    matrices = llm.loaded.weights.matrices
+    sizes = {kind: sum(matrix.nbytes for name, matrix in matrices.items() if kind in name) for kind in +read}
+    return {kind: 1 - read[kind] / _TOKENS / size for kind, size in sizes.items()}
+
+
+def repeated_work(isa: Isa, thread_counts: tuple[int, ...]) -> list[list[float]]:
+    """One thread does a prompt's matrix as it would be cut for each count. Gives its times over that for two."""
+    layout, rng = Layout(isa, 3, 1, 0), np.random.default_rng(0)
+    matrix = PackedMatrix(layout, _SIDE, _SIDE, memory.zeros(layout.size(_SIDE, _SIDE)), memory.rows(1, _SIDE)[0])
+    matrix.fill(0, Codes(rng.integers(0, 3, (_SIDE, _SIDE), np.uint8), np.ones((_SIDE, 1), np.float32)))
+    x, out = memory.rows(_PROMPT_TOKENS, _SIDE), memory.rows(_PROMPT_TOKENS, _SIDE)
+    x[:] = rng.normal(size=x.shape)
+    with contextlib.closing(Pool(isa, 1)) as pool:
+        program = Program(pool, _PROMPT_TOKENS)
+        linear(program, x, [Product(matrix, out)])
+
+        def seconds(threads: int) -> float:
+            pool._leader.record["threads"], started = threads, time.thread_time()
+            for _ in range(5):
+                program.run(_PROMPT_TOKENS)
+            return time.thread_time() - started
+
+        seconds(2)
+        return [[seconds(threads) / seconds(2) for _ in range(_ROUNDS)] for threads in thread_counts]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    path = parser.parse_args().model
-    with LLM(path, n_threads=1) as llm:
-        alone = 1 / measure_generation(llm.loaded, _TOKENS, 0, 1).tokens_per_second
-    with LLM(path) as llm:
-        whole, python = seconds_outside_kernels(llm)
-        repeated, kernels = seconds_repeated_by_every_thread(llm), llm.loaded.engine().model.program.calls
-        # For one token, quantizing has no work to wait for.
-        barriers = llm.loaded.engine().model.program.steps["barrier"].sum() - sum(
-            name == "quantize" for name, *_ in kernels
-        )
-        serial = python + repeated
-        print(f"1 thread: {alone * 1e3:.2f} ms a token; {llm.n_threads} threads: {whole * 1e3:.2f} ms")
-        print(f"serial: {python * 1e3:.2f} ms of Python and {repeated * 1e3:.2f} ms of quantizing; {barriers} barriers")
-        print(f"sampling and loop detection: {seconds_sampling(llm) / whole:.1%} of a token")
-        for cores, bandwidth in _PREDICTED:
-            parallel = max((alone - serial) / cores, llm.loaded.weights.bytes_per_token / (bandwidth * 1e9))
-            total = parallel + serial + barriers * cores * _BARRIER_SECONDS_PER_THREAD
-            print(f"prediction for {cores} cores and {bandwidth} GB/s: {1 / total:.0f} tokens/s")
-
-        def rates() -> np.ndarray:
-            both = measure_generation(llm.loaded, _TOKENS, 0, 1), measure_prompt(llm.loaded, 512, 0, 1)
-            return np.array([measurement.tokens_per_second for measurement in both])
-
-        shares = []
-        for _ in range(3):
-            idle = rates()
-            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-                try:
-                    shares.append(rates() / idle)
-                finally:
-                    busy.kill()
-        generation, prompt = np.median(shares, axis=0)
-        print(f"beside one busy process: generation keeps {generation:.0%} of its speed, and prompts {prompt:.0%}")
+    parser.add_argument("--prompt", default=PROMPT)
+    arguments = parser.parse_args()
+    with LLM(arguments.model) as llm:
+        prompt, seeds = arguments.prompt, range(_ROUNDS)
+        llm.generate(prompt, max_tokens=2)
+        print("Bytes a token:", summary([megabytes(llm, prompt, seed) for seed in seeds], " MB"))
+        for name, share in shares_skipped(llm, prompt).items():
+            print(f"Skipped of {name}: {share:.0%}")
+        print("Serial, in Python:", summary([milliseconds_in_python(llm, prompt, seed) for seed in seeds], " ms"))
+        print("Serial in effect, quantizing:", summary([milliseconds_repeated(llm) for _ in range(51)][1:], " ms"))
+        print("Barriers:", barriers(llm.loaded.engine().model.program))
+        counts = 16, 32, 64
+        for threads, ratios in zip(counts, repeated_work(llm.loaded.isa, counts), strict=True):
+            print(f"CPU time of a prompt's matrix cut for {threads} threads, against two:", summary(ratios))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Generation rates through the server and the Python API, for `benchmarks.compare`."""
+"""Generation rates through the server, for `benchmarks.compare`."""
 
 import contextlib
 import http.client
@@ -9,20 +9,9 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from benchmarks.engines import PROMPT, TERNARY
-
-# Drafts are off, as in `ternary bench`: random weights can repeat themselves, which would flatter them.
-OPTIONS = {"ignore_eos": True, "on_loop": "warn", "draft": False, "seed": 1}
-
-
-def api_rate(model: Path, threads: int, generated: int, **options: Any) -> float:
-    from ternary import LLM
-
-    with LLM(model, threads) as llm:
-        llm.generate(PROMPT, max_tokens=4)
-        return llm.generate(PROMPT, max_tokens=generated, **OPTIONS | options).timings.tokens_per_second
+from benchmarks.api_rate import OPTIONS
+from benchmarks.engines import TERNARY
 
 
 def server_rate(model: Path, threads: int, clients: int, prompt: int, generated: int) -> float:

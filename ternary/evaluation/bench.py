@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ternary.engine.loaded import LoadedModel
@@ -39,6 +40,12 @@ def read_bandwidth(model: LoadedModel) -> float:
     return len(data) / min(engine.call(seconds) for _ in range(8)) / 1e9
 
 
+def picked_bytes(model: LoadedModel) -> int:
+    """All that has been read so far of the weights that only some tokens need."""
+    engine, head = model.engine(), model.weights.head
+    return engine.pool.picked_bytes + (engine.head.rescored * head.nbytes // head.rows if head else 0)
+
+
 def measure_prompt(model: LoadedModel, tokens: int, depth: int, repetitions: int) -> Measurement:
     rates = [timings.prompt_tokens_per_second for timings in _repeat(model, depth, tokens, 1, repetitions)]
     return Measurement(f"pp{tokens}", depth, statistics.fmean(rates), statistics.pstdev(rates), None)
@@ -46,14 +53,17 @@ def measure_prompt(model: LoadedModel, tokens: int, depth: int, repetitions: int
 
 def measure_generation(model: LoadedModel, tokens: int, depth: int, repetitions: int) -> Measurement:
     # The first token comes from the prompt's pass, so one more gives `tokens` timed passes.
-    rates = [timings.tokens_per_second for timings in _repeat(model, depth, 1, tokens + 1, repetitions)]
+    runs = _repeat(model, depth, 1, tokens + 1, repetitions)
+    before = picked_bytes(model)
+    rates = [timings.tokens_per_second for timings in runs]
+    picked = (picked_bytes(model) - before) / ((tokens + 1) * repetitions)
     cached = model.config.memory_bytes(depth + tokens // 2)
     rate = statistics.fmean(rates)
-    read = rate * (model.weights.bytes_per_token + cached) / 1e9
+    read = rate * (model.weights.bytes_per_token + picked + cached) / 1e9
     return Measurement(f"tg{tokens}", depth, rate, statistics.pstdev(rates), read)
 
 
-def _repeat(model: LoadedModel, depth: int, prompt: int, generated: int, repetitions: int) -> list[Timings]:
+def _repeat(model: LoadedModel, depth: int, prompt: int, generated: int, repetitions: int) -> Iterator[Timings]:
     """The first `depth` tokens are the same each time, so they stay in the cache and are not timed."""
     rng, vocabulary = random.Random(0), model.config.vocabulary
     prefix = rng.choices(range(vocabulary), k=depth)
@@ -69,4 +79,4 @@ def _repeat(model: LoadedModel, depth: int, prompt: int, generated: int, repetit
     if depth:  # a recurrent state keeps a checkpoint just before a prompt's last token
         run(0, 1, 1)
     run(1, prompt, min(generated, 2))
-    return [run(index + 2, prompt, generated) for index in range(repetitions)]
+    return (run(index + 2, prompt, generated) for index in range(repetitions))
