@@ -121,3 +121,14 @@ def test_a_full_chat_keeps_its_start_for_several_turns(seed):
         messages.append({"role": "assistant", "content": "So it is"})
     misses = [n for n in range(1, 45) if replies[n].cached_tokens < len(replies[n - 1].prompt_tokens) - 2]
     assert len(misses) >= 3 and min(later - earlier for earlier, later in itertools.pairwise(misses)) >= 4
+
+
+@pytest.mark.parametrize(("refusal", "expected"), [("", "[a][b][c]"), ("{{ raise_exception('no') }}", "[a\n\nb][c]")])
+def test_leading_system_messages_are_joined_only_for_a_template_that_takes_one(refusal, expected):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}REFUSAL{% endif %}"
+        "[{{ m.content }}]{% endfor %}"
+    )
+    messages = [{"role": role, "content": text} for role, text in zip(["system", "system", "user"], "abc", strict=True)]
+    with LLM(DEMO, chat_template=template.replace("REFUSAL", refusal)) as llm:
+        assert llm.detokenize(llm.chat(messages, max_tokens=0).prompt_tokens) == expected

@@ -53,6 +53,11 @@ class Abilities:
     def takes_system(self) -> bool:
         return "probe_system" in self._render([{"role": "system", "content": "probe_system"}, _QUESTION])
 
+    @cached_property
+    def takes_several_systems(self) -> bool:
+        systems = [{"role": "system", "content": f"probe_{place}"} for place in ("first", "second")]
+        return all(system["content"] in self._render([*systems, _QUESTION]) for system in systems)
+
     def nearest_effort(self, effort: str) -> str:
         """Of those that the template accepts; of two as near, the higher."""
         wanted = EFFORTS.index(effort)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from ternary.chat_template.abilities import Abilities
@@ -30,8 +31,15 @@ class Prompter:
             checked[-1] = begun
         elif len(checked) > 1 and checked[-1]["role"] == "assistant":  # nothing of it is written yet
             checked.pop()
-        checked, tools = self._with_tools(checked)
+        checked, tools = self._with_tools(self._with_systems_joined(checked))
         return self.template.encode(checked, tools=tools, variables=self._variables, continues=bool(begun), limit=limit)
+
+    def _with_systems_joined(self, messages: list[Message]) -> list[Message]:
+        """Agent libraries start with several system messages, where some templates take only one."""
+        systems = list(takewhile(lambda message: message["role"] == "system", messages))
+        if len(systems) < 2 or self.abilities.takes_several_systems:
+            return messages
+        return [systems[0] | {"content": "\n\n".join(each["content"] for each in systems)}, *messages[len(systems) :]]
 
     def _with_tools(self, messages: list[Message]) -> tuple[list[Message], Sequence[dict[str, Any]]]:
         abilities = self.abilities

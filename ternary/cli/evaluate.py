@@ -57,7 +57,7 @@ def perplexity(
     metavar="FILE",
     help="A UTF-8 file with a text on each line; - is standard input.",
 )
-@click.option("--pooling", type=click.Choice(["mean", "last"]), help="[the file's, or else mean]")
+@click.option("--pooling", type=click.Choice(["mean", "first", "last"]), help="[the file's, or else mean]")
 @click.option(
     "--prefix", default="", metavar="TEXT", help="Goes before each text, such as a model's prefix for queries."
 )

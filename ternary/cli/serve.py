@@ -19,7 +19,9 @@ _SLOTS = 8
 @options.chat_template
 @click.option("-a", "--alias", default="", metavar="NAME[,NAME]", help="The model's name in the API. [its file's]")
 @click.option("--embedding-model", metavar="FILE", help="A second model, for /v1/embeddings.")
-@click.option("--pooling", type=click.Choice(["mean", "last"]), help="Of embeddings. [the file's own, or mean]")
+@click.option(
+    "--pooling", type=click.Choice(["mean", "first", "last"]), help="Of embeddings. [the file's own, or mean]"
+)
 @click.option("--host", default="127.0.0.1", help="Anything but loopback needs --api-key. [127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free one. [8080]")
 @click.option("-np", "--parallel", type=int, default=_SLOTS, help=f"Requests generated at once. [{_SLOTS}]")

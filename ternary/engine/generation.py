@@ -100,7 +100,7 @@ class Generation:
         if (token in self.stop_ids and not self._options.ignore_eos) or self._reader.ends_before(token):
             self._finish("eos")
             return token
-        entry = None if logprobs is None else _token_logprob(token, logprobs, self._options.logprobs or 0)
+        entry = None if logprobs is None else token_logprob(token, logprobs, self._options.logprobs or 0)
         return token if self._append(token, entry) else None
 
     def _choose(self, head: Head, row: int) -> int:
@@ -226,7 +226,7 @@ class Generation:
             self.listener(out_of_memory(error) if isinstance(error, MemoryError) else error)
 
 
-def _token_logprob(token: int, logprobs: np.ndarray, alternatives: int) -> TokenLogprob:
+def token_logprob(token: int, logprobs: np.ndarray, alternatives: int) -> TokenLogprob:
     count = min(alternatives, len(logprobs))
     best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
     top = sorted(((other, float(logprobs[other])) for other in best), key=lambda pair: (-pair[1], pair[0]))

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from ternary.engine.generation import _token_logprob
+from ternary.engine.generation import token_logprob
 from ternary.engine.loaded import LoadedModel
 from ternary.engine.results import TokenLogprob
 from ternary.engine.thread import Engine
@@ -20,7 +20,7 @@ def score_prompt(alternatives: int, engine: Engine, ids: list[int]) -> list[Toke
     scored: list[TokenLogprob] = []
 
     def score(row: int, logits: np.ndarray) -> TokenLogprob:
-        return _token_logprob(ids[1 + len(scored) + row], log_softmax(logits), alternatives)
+        return token_logprob(ids[1 + len(scored) + row], log_softmax(logits), alternatives)
 
     for hidden in hidden_states(engine, engine.model.new_state(), ids[:-1], 0):
         scored.extend(map_logits(engine, hidden, score))
