@@ -112,16 +112,17 @@ def repeated_work(isa: Isa, thread_counts: tuple[int, ...]) -> list[list[float]]
     x, out = memory.rows(_PROMPT_TOKENS, _SIDE), memory.rows(_PROMPT_TOKENS, _SIDE)
     x[:] = rng.normal(size=x.shape)
     with contextlib.closing(Pool(isa, 1)) as pool:
-        program = Program(pool, _PROMPT_TOKENS)
-        linear(program, x, [Product(matrix, out)])
 
         def seconds(threads: int) -> float:
-            pool._leader.record["threads"], started = threads, time.thread_time()
+            program = Program(pool, _PROMPT_TOKENS)
+            program.threads = pool._leader.record["threads"] = threads
+            linear(program, x, [Product(matrix, out)])
+            program.run(_PROMPT_TOKENS)
+            started = time.thread_time()
             for _ in range(5):
                 program.run(_PROMPT_TOKENS)
             return time.thread_time() - started
 
-        seconds(2)
         return [[seconds(threads) / seconds(2) for _ in range(_ROUNDS)] for threads in thread_counts]
 
 

@@ -121,7 +121,7 @@ class ExpertKernels:
     def _part(self, program: Program, x: np.ndarray, stacks: Sequence[Product], start: int, stop: int) -> Program:
         """The steps for some rows of the first expert."""
         part = Program(program.pool, GROUP_TOKENS)
-        part.scratch = self._scratch
+        part.scratch, part.threads = self._scratch, 1
         outs = [product.out[:, start:stop] for product in stacks]
         linear(
             part, x, [Product(_rows(p.matrix, start, out.shape[1]), out) for p, out in zip(stacks, outs, strict=True)]

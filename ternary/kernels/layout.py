@@ -129,6 +129,11 @@ class Layout:
         )
 
     @property
+    def index_bytes(self) -> int:
+        """What a row's block takes as table indices, with its scales."""
+        return self.block // 4 + (4 * self.block // self.group if self.group else 0)
+
+    @property
     def row_multiple(self) -> int:
         """Of the rows that are packed together."""
         return self.isa.tile

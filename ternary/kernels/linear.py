@@ -19,6 +19,7 @@ from ternary.kernels.program import Call, IsMany, Program
 from ternary.kernels.records import Combine
 from ternary.kernels.tuning import Crossover
 
+_SHARING_THREADS, _MOST_SHARED_BYTES = 8, 32 << 20
 _TRIAL_SHAPE = 1280, 2560
 _OPEN_GATES, _NONZERO_INPUTS = 0.5, 0.3
 
@@ -166,8 +167,9 @@ def _multiply_bytes(
     copy = _scratch(program, (layout, matrix.rows, matrix.columns), tiled.size(matrix.rows, matrix.columns))
     shape = {"rows": matrix.rows, "columns": matrix.columns}
     program.add(Call(None, {"layout": layout}, "retile", is_many), [copy], weights=matrix.data, out=copy, **shape)
+    indices = _shared_indices(program, replace(matrix, layout=tiled, data=copy), is_many)
     call = Call(None, {"layout": tiled}, tiled.prompt_kernel, is_many)
-    program.add(call, [product.out], **arguments | {"weights": copy, "picks": None})
+    program.add(call, [product.out], **arguments | {"weights": copy}, picks=None, indices=indices)
 
 
 def _multiply_tiles(
@@ -178,12 +180,28 @@ def _multiply_tiles(
     assert not layout.group or matrix.columns % layout.block == 0  # padding would have no activation scales
     is_many: IsMany | None = Crossover(layout.isa, layout, _record_trial) if layout.prompt_kernel else None
     call = Call(layout.kernel, {"layout": layout}, layout.prompt_kernel, is_many)
-    program.add(call, [product.out], **_packed_arguments(program, rounded, matrix, product), picks=picks)
+    indices = _shared_indices(program, matrix, is_many)
+    program.add(
+        call, [product.out], **_packed_arguments(program, rounded, matrix, product), picks=picks, indices=indices
+    )
+
+
+def _shared_indices(program: Program, matrix: PackedMatrix, is_many: IsMany | None) -> np.ndarray | None:
+    """Record the step that makes them, if there are enough threads for that to pay."""
+    layout, shape = matrix.layout, {"rows": matrix.rows, "columns": matrix.columns}
+    assert isinstance(layout, Layout)
+    size = round_up(matrix.rows, layout.isa.tile) * -(-matrix.columns // layout.block) * layout.index_bytes
+    if layout.prompt_kernel != "memory_tables" or program.threads < _SHARING_THREADS or size > _MOST_SHARED_BYTES:
+        return None
+    indices = _scratch(program, ("indices", size), size + records.CACHE_LINE)
+    call = Call(None, {"layout": layout}, "table_indices", is_many)
+    program.add(call, [indices], weights=matrix.data, indices=indices, **shape)
+    return indices
 
 
 def _partial_sums(program: Program, matrix: PackedMatrix) -> dict[str, Any]:
     assert isinstance(matrix.layout, LineLayout)
-    items = program.capacity + records.PARTS_PER_THREAD * program.pool.threads
+    items = program.capacity + records.PARTS_PER_THREAD * program.threads
     stride = 4 * round_up(matrix.rows, matrix.layout.piece_weights)
     partials = _scratch(program, ("partials", stride), items * stride)
     counters = _scratch(program, "counters", items * records.CACHE_LINE)

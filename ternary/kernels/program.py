@@ -30,6 +30,7 @@ class Program:
 
     def __init__(self, pool: Pool, capacity: int, always_many: bool | None = None) -> None:
         self.pool, self.capacity, self._always_many = pool, capacity, always_many
+        self.threads = pool.threads  # that share each step
         self.calls: list[Call] = []
         self.scratch: dict[Hashable, np.ndarray] = {}  # buffers that steps share
         self._recorded: list[np.ndarray] = []

@@ -73,7 +73,7 @@ GATES = record_type("", "decay strength")
 _ROW = "tokens input input_stride columns out out_stride"
 _DELTA = "tokens batch layer prepared prepared_stride checkpoints"
 _PRODUCT = "tokens input input_stride out out_stride combine weights rows columns"
-_PACKED = record_type(f"{_PRODUCT} row_scales segments picks")
+_PACKED = record_type(f"{_PRODUCT} row_scales segments picks indices")
 ARGUMENTS = {
     "executor": CONTROL,
     "normalize": record_type(f"{_ROW} norm", "epsilon"),
@@ -86,6 +86,7 @@ ARGUMENTS = {
     "expanded_dot": _PACKED,
     "sparse_rows": record_type(f"{_PRODUCT} row_scales segments item_tiles"),
     "sparse_columns": record_type(f"{_PRODUCT} row_scales segments partials partials_stride counters"),
+    "table_indices": record_type("tokens weights rows columns indices"),
     "retile": record_type("tokens weights rows columns out"),
     "sift": record_type(
         "tokens rows columns segments stages stage_count estimates centre stripes found found_logits found_count",

@@ -68,7 +68,7 @@ def remembered(isa: Isa, subject: Hashable, measure: Callable[[], object]) -> np
     """Timings from the cache, or new ones. Computers may share a home folder, so the CPU is part of the key."""
 
     def make() -> bytes:
-        log.debug("timing the kernels for %s", subject)
+        log.info("timing kernels for %s (first use only)", isa.name)
         return np.array(measure(), np.float64).tobytes()
 
     return np.frombuffer(loader.cached("timings", isa, (llvm.get_host_cpu_name(), subject), make))

@@ -12,7 +12,7 @@ from ggufio.types import round_up
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.records import TOKEN_TILE
-from ternary.kernels.source.blocked import PART_ROWS, PART_TOKENS, Part, blocked_kernel
+from ternary.kernels.source.blocked import PART_TOKENS, Blocking, Part, blocked_kernel
 from ternary.kernels.source.products import add_group, segment_at, write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.unpacking import unpack_step
@@ -25,6 +25,7 @@ _PANELS = range(4)
 _TOKENS = range(TOKEN_TILE)
 _WORD = 256  # one quad of codes, or one token's totals, for a tile's 64 rows
 _MOST_TABLES, _MOST_QUADS = 36, 64  # for a block
+_BLOCKING = Blocking(64, TOKEN_TILE, most_rows=1280, tables_cost=95, unpacking_cost=5)
 
 # What a round reads lies at one stride, so that the loop steps few pointers.
 _scratch = Scratch()
@@ -33,7 +34,7 @@ _INDICES = _scratch.take(_MOST_TABLES * 2 * _VECTOR)  # [segment][table][pair of
 _PAIRS = _scratch.take(512)
 _QUADS = _scratch.take(PART_TOKENS * _MOST_QUADS * 4)  # [token tile][segment][quad][token]
 _TABLES = _scratch.take(PART_TOKENS * _MOST_TABLES * _VECTOR)  # [token tile][segment][table][token]
-_TOTALS = _scratch.take(4 * PART_TOKENS * PART_ROWS)  # [tile][token][row]
+_TOTALS = _scratch.take(4 * PART_TOKENS * _BLOCKING.most_rows)  # [tile][token][row]
 
 
 class _Split(NamedTuple):
@@ -192,4 +193,4 @@ def _write_part(layout: Layout, e: Emitter, a: Record, part: Part) -> None:
 
 
 def build(isa: Isa, layout: Layout) -> Kernel:
-    return blocked_kernel(isa.tile, TOKEN_TILE, partial(_add_block, layout), partial(_write_part, layout))
+    return blocked_kernel(_BLOCKING, partial(_add_block, layout), partial(_write_part, layout))
