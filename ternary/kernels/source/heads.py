@@ -24,7 +24,11 @@ class HeadWriter:
 
     def clear(self, e: Emitter, work: Value) -> None:
         """Before the others."""
-        for start, size in [(self._frame, 12 * self._padded), (self._turned, 4 * self._padded)]:
+        for start, size in [
+            (self._frame, 12 * self._padded),
+            (self._turned, 4 * self._padded),
+            (self._words, 2 * self._padded),
+        ]:
             for index in e.range(size // e.isa.vector_bytes):
                 e.store(work + start + index * e.isa.vector_bytes, e.full(F32, 0))
 
@@ -47,8 +51,10 @@ class HeadWriter:
             e.store(cached + layout.key(slot, 0) + pair * (4 * layout.tile), e.scalar(I32, words + pair * 4))
         value = self._copy(e, work, a.v + offset)
         e.store(cached + layout.value_scale(slot), self._round(e, value, None, words))
-        for dimension in e.range(self._size):  # one by one, since another thread may write the neighbouring position
-            e.store(cached + layout.value(slot, dimension), e.scalar(I16, words + dimension * 2))
+        for tile in e.range(-(-self._size // layout.tile)):
+            out = cached + layout.value(slot, tile * layout.tile)
+            for column in range(layout.tile):  # one by one, since another thread may write the neighbouring position
+                e.store(out + 4 * column, e.scalar(I16, words + (tile * layout.tile + column) * 2))
 
     def _copy(self, e: Emitter, work: Value, source: Value) -> Value:
         head = work + self._frame + 4 * self._padded
@@ -80,7 +86,7 @@ class HeadWriter:
     def _round(self, e: Emitter, head: Value, longest: float | None, out: Value) -> Value:
         """Returns the words' scale."""
         multiplier = self._multiplier(e, head, longest)
-        round_words(e, head, self._vectors, multiplier, out)
+        round_words(e, head, self._vectors, multiplier, out, kept=True)
         return 1.0 / multiplier
 
     def _multiplier(self, e: Emitter, head: Value, longest: float | None) -> Value:

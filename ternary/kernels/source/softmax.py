@@ -54,7 +54,7 @@ def _weigh(e: Emitter, queries: list[Query], vectors: Value, value_scales: Value
         total, scaled_total, largest = (Variable(e.full(F32, 0)) for _ in range(3))
         for index in e.range(vectors):
             # A floor keeps the weights' products clear of subnormal numbers, which are slow.
-            weight = e.small_exp2((e.load(F32, query.scores + index * size) - peak).at_least(-60.0))
+            weight = e.rough_exp2((e.load(F32, query.scores + index * size) - peak).at_least(-60.0))
             scaled = if_seen(query, index, weight * e.load(F32, value_scales + index * size), 0.0)
             e.store(query.scores + index * size, scaled)
             total.value += if_seen(query, index, weight, 0.0)

@@ -12,6 +12,8 @@ from ternary.kernels.source.values import F16, F32, I8, I16, I32, I64, Value, Va
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a small float's nearest integer in the low bits
 _LINE = 64
+_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(7)]
+_EXP2_FIT = [1.0, 0.69312199, 0.24023718, 0.055916894, 0.0096003955]  # least squares, from -0.5 to 0.5
 
 
 class Emitter:
@@ -128,13 +130,16 @@ class Emitter:
         return (value + _ROUNDER).view(I32) - 0x4B400000
 
     def exp2(self, value: Value) -> Value:
-        return self.small_exp2(value.at_least(-126.0).at_most(126.0))
+        return self._exp2(value.at_least(-126.0).at_most(126.0), _EXP2_SERIES)
 
-    def small_exp2(self, value: Value) -> Value:
-        """For magnitudes up to 126."""
+    def rough_exp2(self, value: Value) -> Value:
+        """To five digits, for magnitudes up to 126."""
+        return self._exp2(value, _EXP2_FIT)
+
+    def _exp2(self, value: Value, polynomial: Sequence[float]) -> Value:
         whole = self.round(value)
         fraction = value - whole.to(F32)
-        terms = [self.full(F32, math.log(2) ** power / math.factorial(power)) for power in range(7)]
+        terms = [self.full(F32, coefficient) for coefficient in polynomial]
         total = terms.pop()
         for term in reversed(terms):
             total = self.fma(total, fraction, term)

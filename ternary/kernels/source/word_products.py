@@ -29,17 +29,18 @@ def _halves_products(e: Emitter) -> bool:
     return "avx2" in e.isa.features and not e.isa.has_dot
 
 
-def round_words(e: Emitter, floats: Value, vectors: Value | int, multiplier: Value, out: Value) -> None:
+def round_words(e: Emitter, floats: Value, vectors: Value | int, multiplier: Value, out: Value, kept: bool) -> None:
     for index in e.range(vectors):
         whole = e.round(e.load(F32, floats + index * e.isa.vector_bytes) * multiplier)
-        # Only a NaN goes past the limits, but its words would still be there for a later token to meet.
-        e.store(out + index * (2 * e.isa.lanes), whole.at_most(LARGEST).at_least(-LARGEST).to(I16))
+        if kept:  # only a NaN goes past the limits, but its words would still be there for a later token to meet
+            whole = whole.at_most(LARGEST).at_least(-LARGEST)
+        e.store(out + index * (2 * e.isa.lanes), whole.to(I16))
 
 
 def write_factor(e: Emitter, floats: Value, vectors: Value | int, multiplier: Value, scale: Value, out: Value) -> None:
     """Its numbers are `floats` times `scale`."""
     factor, words = Record(e, out, FACTOR.fields), out + FACTOR_HEADER
-    round_words(e, floats, vectors, multiplier, words)
+    round_words(e, floats, vectors, multiplier, words, kept=False)
     factor.scale = scale / multiplier
     if _halves_products(e):
         e.store(words + vectors * (2 * e.isa.lanes), e.full(I16, 0), e.isa.lanes)
