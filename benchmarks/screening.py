@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--keep", type=Path, help="a folder for the hidden states, which take most of the time")
     arguments = parser.parse_args()
-    loading.SCREEN_FROM_BYTES = 0  # the tiny models' heads are too small to be screened otherwise
+    loading.SCREEN_FROM_BYTES = loading.SCREEN_FROM_TILES = 0  # the tiny models' heads are too small otherwise
     print(_HEADER)
     for path in arguments.models:
         with LLM(path, arguments.threads) as llm:

@@ -77,6 +77,7 @@ def many_cpus(monkeypatch):
 @pytest.fixture
 def screen_small_heads(monkeypatch):
     monkeypatch.setattr("ternary.model.weights.loading.SCREEN_FROM_BYTES", 0)
+    monkeypatch.setattr("ternary.model.weights.loading.SCREEN_FROM_TILES", 0)
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,15 @@ class Picks:
             e.store(self.at(end + start), last)
 
 
+def prefetch_lines(e: Emitter, tokens: Value, addresses: list[Value]) -> None:
+    """A lone token reads a line once, so it need not push anything out of the outer caches."""
+    once = (tokens if e.isa.read_once_hint else e.constant(I64, 0)).equals(1)
+    for level, condition in enumerate([once, once.equals(False)]):
+        with e.when(condition):
+            for address in addresses:
+                e.prefetch(address, level=level)
+
+
 def pieces_in(layout: LineLayout, length: Value) -> Value:
     return (length + (layout.piece_weights - 1)) // layout.piece_weights
 
@@ -46,21 +55,21 @@ def pieces_in(layout: LineLayout, length: Value) -> Value:
 def multiply_rows(
     e: Emitter,
     layout: LineLayout,
+    a: Record,
     thread: Record,
     weights: Value,
-    columns: Value,
     picks: Picks,
     activations: Value,
     take: Callable[[Value, Value, Value], None],
 ) -> None:
     """Gives `take` each pick's place in the list, its row and its sum over codes. The last pick may come again."""
-    pieces, size, count = pieces_in(layout, columns), e.isa.vector_bytes, picks.count.value
+    pieces, size, count, tokens = pieces_in(layout, a.columns), e.isa.vector_bytes, picks.count.value, a.tokens
     line_bytes, stretch = pieces * PIECE, 64 // (layout.piece_weights // size)  # see ByteSum
     thread.picked_bytes += count * line_bytes
     picks.repeat_last(_ROWS + _AHEAD)
     for index in e.range(count.at_most(_AHEAD)):
         for piece in e.range(pieces):
-            e.prefetch(weights + picks[index] * line_bytes + piece * PIECE)
+            prefetch_lines(e, tokens, [weights + picks[index] * line_bytes + piece * PIECE])
     for group in e.range((count + _ROWS - 1) // _ROWS):
         rows = [picks[group * _ROWS + slot] for slot in range(_ROWS)]
         lines = [weights + row * line_bytes for row in rows]
@@ -69,8 +78,7 @@ def multiply_rows(
         for number in e.range((pieces + stretch - 1) // stretch):
             for index in e.range((pieces - number * stretch).at_most(stretch)):
                 start = (number * stretch + index) * PIECE
-                for line in upcoming:
-                    e.prefetch(line + start)
+                prefetch_lines(e, tokens, [line + start for line in upcoming])
                 for offset in (start + step for step in range(0, PIECE, size)):
                     inputs = [e.load(I8, activations + offset * layout.digits + n * size) for n in range(layout.digits)]
                     for total, line in zip(sums, lines, strict=True):

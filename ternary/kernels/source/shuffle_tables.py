@@ -91,7 +91,7 @@ def _block_sums(
 
     for batch in e.range(BATCHES):
         for codes in tiles:
-            e.prefetch(codes + ahead + batch * _PREFETCH_PIECE, _PREFETCH_PIECE)
+            e.prefetch(codes + ahead + batch * _PREFETCH_PIECE, _PREFETCH_PIECE, 0 if e.isa.read_once_hint else 1)
         add(batch * TRIPLES, [unpack_triples(e, codes, batch) for codes in tiles])
     add(BATCHES * TRIPLES, [((nibbles, None) for nibbles in unpack_pairs(e, codes)) for codes in tiles])
     return {cell: [total.value for total in panels] for cell, panels in sums.items()}

@@ -60,23 +60,15 @@ def _list_peaks(e: Emitter, a: Record, picks: Picks, first: Value, stop: Value) 
 
 def _refine(e: Emitter, layout: LineLayout, a: Record, thread: Record, picks: Picks, stage: Record) -> None:
     work, segment = thread.work, segment_at(e, thread.private + a.segments)
-    multiply_rows(
-        e,
-        layout,
-        thread,
-        stage.weights,
-        a.columns,
-        picks,
-        thread.private,
-        lambda n, _, x: e.store(work + _SUMS + 4 * n, x),
-    )
+    sums = work + _SUMS
+    multiply_rows(e, layout, a, thread, stage.weights, picks, thread.private, lambda n, _, x: e.store(sums + 4 * n, x))
     kept, finest = Variable(e.constant(I64, 0)), _stage(e, a, a.stage_count - 1).variances
     for index in e.range(picks.count.value):
         row = picks[index]
         carry, scale, centre, *margins = (
             e.scalar(F32, x + 4 * row) for x in (stage.carries, stage.scales, a.centre, stage.variances, finest)
         )
-        correction = (e.scalar(I32, work + _SUMS + 4 * index) + segment.offset).to(F32) * segment.scale * scale
+        correction = (e.scalar(I32, sums + 4 * index) + segment.offset).to(F32) * segment.scale * scale
         estimate = e.scalar(F32, work + _ESTIMATES + 4 * index) * carry + correction
         e.store(picks.at(kept.value), row.to(I32))
         e.store(work + _ESTIMATES + 4 * kept.value, estimate)

@@ -11,7 +11,7 @@ from ternary.kernels.layout import word_layout
 from ternary.kernels.lines import PIECE, LineLayout
 from ternary.kernels.records import CACHE_LINE, MAX_WIDTH, PARTS_PER_THREAD
 from ternary.kernels.source.compiler import inline
-from ternary.kernels.source.picks import PADDING_BYTES, Picks, pieces_in
+from ternary.kernels.source.picks import PADDING_BYTES, Picks, pieces_in, prefetch_lines
 from ternary.kernels.source.products import write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.unpacking import unpack_digits
@@ -43,17 +43,17 @@ def _list_columns(e: Emitter, work: Value, activations: Value, first: Value, sto
 
 
 def _add_piece(
-    e: Emitter, layout: LineLayout, weights: Value, picks: Picks, values: Value, first: Value, quads: Value, out: Value
+    e: Emitter, layout: LineLayout, tokens: Value, weights: Value, picks: Picks, values: Value, first: Value, out: Value
 ) -> None:
-    """Some quads of picked columns, for the rows in one piece of their lines."""
+    """A batch of the picked columns' quads, for the rows in one piece of their lines."""
+    quads = ((picks.count.value + 3) // 4 - first).at_most(_QUADS)
     size, panels = e.isa.vector_bytes, e.isa.panels
     sweeps = [(offset, panel) for offset in range(0, PIECE, size) for panel in range(0, 4, panels)]
     for number, (offset, first_panel) in enumerate(sweeps):
         sums = [[ByteSum(e, 3) for _ in range(layout.digits)] for _ in range(panels)]
         for quad in e.range(quads):
             index = (first + quad) * 4
-            for slot in range(number, 4, len(sweeps)):
-                e.prefetch(weights + picks[index + 4 * _QUADS + slot])
+            prefetch_lines(e, tokens, [weights + picks[index + 4 * _QUADS + n] for n in range(number, 4, len(sweeps))])
             lines = [e.load(I8, weights + picks[index + slot] + offset) for slot in range(4)]
             four = e.broadcast(I32, values + index).view(I8)
             for totals, packed in zip(sums, e.interleave(lines, within_16_bytes=True)[first_panel:], strict=False):
@@ -82,18 +82,18 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
         out: Value,
     ) -> None:
         picks = _list_columns(e, thread.work, x, first, stop, pieces_in(layout, a.rows) * PIECE)
-        count, weights, values = picks.count.value, a.weights + piece * PIECE, thread.work + _VALUES
+        count, weights, values, tokens = picks.count.value, a.weights + piece * PIECE, thread.work + _VALUES, a.tokens
         thread.picked_bytes += count * pieces * PIECE
         for index in e.range(count.at_most(4 * _QUADS)):
             for own in e.range(pieces):
-                e.prefetch(weights + picks[index] + own * PIECE)
+                prefetch_lines(e, tokens, [weights + picks[index] + own * PIECE])
         for index in e.range(pieces * (piece_sums // size)):
             e.store(out + index * size, e.full(I32, 0))
-        quads = (count + 3) // 4
-        for batch in e.range((quads + _QUADS - 1) // _QUADS):
-            start, length = batch * _QUADS, (quads - batch * _QUADS).at_most(_QUADS)
+        for batch in e.range((count + (4 * _QUADS - 1)) // (4 * _QUADS)):
             for own in e.range(pieces):
-                _add_piece(e, layout, weights + own * PIECE, picks, values, start, length, out + own * piece_sums)
+                _add_piece(
+                    e, layout, tokens, weights + own * PIECE, picks, values, batch * _QUADS, out + own * piece_sums
+                )
 
     @inline
     def finishes_last(e: Emitter, counter: Value, parts: Value) -> Value:

@@ -28,9 +28,7 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
             row = first + panel * isa.lanes
             picks.extend(e.count_from(row), e.load(F32, a.out + token * a.out_stride + 4 * row) > 0.0)
         activations = rounded + token * a.input_stride
-        multiply_rows(
-            e, layout, thread, a.weights, a.columns, picks, activations, lambda _, row, x: e.store(sums + 4 * row, x)
-        )
+        multiply_rows(e, layout, a, thread, a.weights, picks, activations, lambda _, row, x: e.store(sums + 4 * row, x))
         # The other rows' sums are left over from earlier, and their gates make them zero.
         for index in e.range(stop - tile):
             write_tile(e, word_layout(isa), a, sums + (tile + index) * (4 * tile_rows), rounded, token, tile + index)

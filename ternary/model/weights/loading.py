@@ -34,6 +34,7 @@ from ternary.model.weights.screen import Screen
 from ternary.system import disk_cache
 
 SCREEN_FROM_BYTES = 16 << 20  # a smaller head is read faster than it is screened
+SCREEN_FROM_TILES = 1500  # a quantized head is rescored by whole tiles, some 400 of them
 CACHE_FROM_BYTES = 32 << 20  # a smaller model is repacked in a moment
 _SETTLED_SECONDS = 2  # the coarsest file time stamps: a younger file could change again unnoticed
 _MOST_THREADS = 8
@@ -84,7 +85,7 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
     stored = find_matrices(file, config)
     parameters = {name: floats.read_parameter(file.tensors[name]) for name in config.parameter_shapes()}
     head, final_norm = stored[-1], parameters[FINAL_NORM]
-    screened = not full_head and _worth_screening(head)
+    screened = not full_head and _worth_screening(head, isa)
     packing, threads = _packing(stored, config, isa, threads), min(threads, _MOST_THREADS)
 
     def load(source: StoredMatrix, image: Image) -> Matrix:
@@ -151,7 +152,7 @@ def _is_blank(tensor: Tensor) -> bool:
 def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     """About how much memory the weights take during generation, found from one row of each matrix."""
     *layers, head = find_matrices(file, config)
-    screened, packing = _worth_screening(head), repack.Packing(isa, config.bitnet_activations, is_always_dense(isa))
+    screened, packing = _worth_screening(head, isa), repack.Packing(isa, config.bitnet_activations, is_always_dense(isa))
     total = screen.room_needed(packing, *head.shape) if screened else 0
     for matrix in layers if screened and not head.tensor.type.levels else [*layers, head]:
         if matrix.tensor.type.levels:
@@ -168,12 +169,12 @@ def _packing(matrices: list[StoredMatrix], config: Config, isa: Isa, threads: in
     return repack.Packing(isa, config.bitnet_activations, dense)
 
 
-def _worth_screening(head: StoredMatrix) -> bool:
+def _worth_screening(head: StoredMatrix, isa: Isa) -> bool:
     """Of the last matrix, which in an embedding model is not a head."""
     if head.name != HEAD or head.scale or head.rotation:
         return False
-    if levels := head.tensor.type.levels:  # rescored by the tile, which pays only if it is large and has four bits
-        return levels >= 16 and head.nbytes >= 8 * SCREEN_FROM_BYTES
+    if levels := head.tensor.type.levels:
+        return levels >= 16 and head.nbytes >= 3 * SCREEN_FROM_BYTES and head.shape[0] >= SCREEN_FROM_TILES * isa.tile
     return head.nbytes >= SCREEN_FROM_BYTES
 
 
