@@ -28,6 +28,7 @@ LAYOUTS = {
     "ternary": TERNARY,
     "ternary-2-bits": TERNARY | {"dense": False},
     "ternary-256": {"levels": 3, "zero": 1, "group": 256, "half_scales": True},
+    "one-zero-in-four": {"levels": 3, "zero": 1, "group": 256, "half_scales": True, "one_zero_in_four": True},
     "ternary-128": GROUPS_OF_128,
     "ternary-128-fine": GROUPS_OF_128 | {"fine_input": True},
     "ternary-64": GROUPS_OF_128 | {"group": 64},
@@ -62,9 +63,10 @@ def packed(layout, codes, scales, mins=None):
     return matrix
 
 
-def multiply(pool, matrix, x, norm=None, combine=Combine.STORE, before=None):
+def multiply(pool, matrix, x, norm=None, combine=Combine.STORE, before=None, threads=3):
     out = buffer(np.zeros((len(x), matrix.rows)) if before is None else before)
     program = Program(pool, len(x), always_many=len(x) > 20)
+    program.threads = threads
     linear(program, buffer(x), [Product(matrix, out, combine)], norm)
     program.run(len(x))
     return out[: len(x)].copy()
@@ -102,6 +104,9 @@ def test_layout_matches_reference_and_batch_equals_single(pool, name):
     codes = rng.integers(0, layout.levels, (rows, columns), np.uint8)
     codes[0], codes[1], codes[2] = 0, layout.levels - 1, layout.zero
     codes &= 2 if layout.binary else 255
+    if layout.one_zero_in_four:
+        zeros = rng.integers(0, 4, (rows, columns // 64, 1, 16)) == np.arange(4)[:, None]
+        codes = np.where(zeros.reshape(codes.shape), np.uint8(1), codes & 2)
     group = layout.group or columns
     scales, mins = rng.normal(size=(2, rows, columns // group)).astype(np.float16).astype(np.float32)
     weights = (codes - np.float64(layout.zero)) * scales.repeat(group, 1) + layout.has_mins * mins.repeat(group, 1)
@@ -113,6 +118,8 @@ def test_layout_matches_reference_and_batch_equals_single(pool, name):
         assert_close(got, expected)
     for start, stop in [(0, 1), (1, 2), (2, 4), (4, 7), (7, 12), (66, 67)]:
         assert np.array_equal(multiply(pool, matrix, x[start:stop]), together[start:stop])
+    if name in ("ternary", "ternary-128"):  # many threads share the unpacking
+        assert np.array_equal(multiply(pool, matrix, x, threads=8), together)
 
 
 @pytest.mark.parametrize(("kind", "columns"), [("F32", 100), ("F16", 576), ("BF16", 37)])

@@ -11,7 +11,7 @@ import numpy as np
 
 from ggufio import Codes
 from ggufio.types import round_up
-from ternary.kernels import memory, triples
+from ternary.kernels import memory, sparse_quads, triples
 from ternary.kernels.digits import from_digits, padded
 from ternary.kernels.isa import Isa
 from ternary.kernels.lines import LineLayout
@@ -35,6 +35,7 @@ class Layout:
     fine_input: bool = False  # activations have a scale for every 32 columns, however large a group is
     binary: bool = False  # ternary without zeros: codes are 0 or 2, and take one bit
     dense: bool = True  # trits take fewer than two bits, where the instruction set can read those
+    one_zero_in_four: bool = False  # as in STQ1_0
     expanded: bool = False  # each code has a byte of its own, in a kernel's scratch memory
 
     @property
@@ -55,6 +56,11 @@ class Layout:
     def triples(self) -> bool:
         """A block's codes are not words, but as `triples.py` describes."""
         return self._is_dense and self.isa.dense_trits == "triples"
+
+    @property
+    def sparse_quads(self) -> bool:
+        """Its "triples" are as `sparse_quads.py` describes."""
+        return self.triples and self.one_zero_in_four
 
     @property
     def kernel(self) -> str:
@@ -124,9 +130,9 @@ class Layout:
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + (
-            triples.BLOCK_BYTES if self.triples else self.steps * self.step_words * self.word_bytes
-        )
+        if self.triples:
+            return self.header_bytes + (sparse_quads if self.sparse_quads else triples).BLOCK_BYTES
+        return self.header_bytes + self.steps * self.step_words * self.word_bytes
 
     @property
     def index_bytes(self) -> int:
@@ -156,7 +162,7 @@ class Layout:
             target[..., : self.header_bytes] = header.reshape(tiles, blocks, -1).view(np.uint8)
         if self.triples:
             whole = padded(codes, tiles * self.isa.tile, blocks * self.block, self.zero)
-            return triples.pack(whole, target[..., self.header_bytes :])
+            return (sparse_quads if self.sparse_quads else triples).pack(whole, target[..., self.header_bytes :])
         if self.signed:
             codes = codes - np.uint8(self.zero)
         codes = padded(codes, len(codes), blocks * self.block)

@@ -46,16 +46,19 @@ def pack(codes: np.ndarray, out: np.ndarray) -> None:
     words = codes.view(np.uint64).reshape(len(out), ROWS, -1, 2, HALF // 8).transpose(4, 0, 2, 3, 1).copy()
     low, middle, high = (words[place : 3 * BATCHES : 3] for place in range(3))
     values = ((high * np.uint64(3) + middle) * np.uint64(3) + low).view(np.int8) - np.int8(13)
-    magnitudes, signs = _as_nibbles(np.abs(values)), np.packbits((values < 0).ravel()).reshape(BATCHES, -1)
+    pack_batches(np.abs(values), values < 0, out)
     pairs = _as_nibbles((words[-1] + (words[-1] >> np.uint64(32)) * np.uint64(3)).astype(np.uint32))
+    out.reshape(*out.shape[:2], -1, VECTOR)[:, :, -2:] = pairs.reshape(*out.shape[:2], VECTOR, -1).swapaxes(2, 3)
 
-    vectors = out.reshape(*out.shape[:2], -1, VECTOR)
-    shape = (*out.shape[:2], VECTOR, -1)
-    for batch in range(BATCHES):
+
+def pack_batches(magnitudes: np.ndarray, negative: np.ndarray, out: np.ndarray) -> None:
+    """Both are [batch, tile, block, half, row, triple], in any shape that keeps the first axis."""
+    signs = np.packbits(negative.ravel()).reshape(len(negative), -1)
+    vectors, shape = out.reshape(*out.shape[:2], -1, VECTOR), (*out.shape[:2], VECTOR, -1)
+    for batch, nibbles in enumerate(_as_nibbles(magnitudes)):
         first = batch * BATCH_BYTES // VECTOR
         vectors[:, :, first] = signs[batch].reshape(shape[:3])
-        vectors[:, :, first + 1 : first + 5] = magnitudes[batch].reshape(shape).swapaxes(2, 3)
-    vectors[:, :, -2:] = pairs.reshape(shape).swapaxes(2, 3)
+        vectors[:, :, first + 1 : first + 5] = nibbles.reshape(shape).swapaxes(2, 3)
 
 
 def _as_nibbles(values: np.ndarray) -> np.ndarray:

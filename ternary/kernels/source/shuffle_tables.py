@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from ternary.kernels import triples
+from ternary.kernels import sparse_quads, triples
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.records import MAX_WIDTH, SEGMENT, WORK_BYTES
@@ -56,21 +56,30 @@ def _write_tables(e: Emitter, places: list[Value], count: int, trits: list[list[
             e.store(out + (index * _TABLE + offset), e.narrow_halves(front, back))
 
 
-@inline
-def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens: Value) -> None:
+def _build_tables(e: Emitter, layout: Layout, a: Record, work: Value, activations: Value, tokens: Value) -> None:
+    column, trits = (
+        (sparse_quads.column, sparse_quads.TRITS)
+        if layout.sparse_quads
+        else (triples.triple_column, triples.TRIPLE_TRITS)
+    )
     for block in e.range((a.columns + TERNARY_BLOCK - 1) // TERNARY_BLOCK):
         for token in e.range(tokens):
             source = activations + token * a.input_stride + block * TERNARY_BLOCK
             out = work + _TABLES + (block * tokens + token) * _BLOCK_TABLES
-            for batch in e.range(BATCHES):
-                places = [source + triples.triple_column(batch, 0, place) for place in range(3)]
-                _write_tables(e, places, TRIPLES, triples.TRIPLE_TRITS, out + batch * (TRIPLES * _TABLE))
-            places = [source + triples.pair_column(0, place) for place in range(2)]
-            _write_tables(e, places, PAIRS, triples.PAIR_TRITS, out + BATCHES * TRIPLES * _TABLE)
+            for batch in e.range(_batches(layout)):
+                places = [source + column(batch, 0, place) for place in range(len(trits))]
+                _write_tables(e, places, TRIPLES, trits, out + batch * (TRIPLES * _TABLE))
+            if not layout.sparse_quads:
+                places = [source + triples.pair_column(0, place) for place in range(2)]
+                _write_tables(e, places, PAIRS, triples.PAIR_TRITS, out + BATCHES * TRIPLES * _TABLE)
+
+
+def _batches(layout: Layout) -> int:
+    return sparse_quads.BATCHES if layout.sparse_quads else BATCHES
 
 
 def _block_sums(
-    e: Emitter, tiles: list[Value], tables: list[Value], ahead: Value
+    e: Emitter, layout: Layout, tiles: list[Value], tables: list[Value], ahead: Value
 ) -> dict[tuple[int, int], list[Value]]:
     """By tile and token, for each panel: int16 sums for its rows over the block's first half, then over its second."""
     cells = list(itertools.product(range(len(tiles)), range(len(tables))))
@@ -89,11 +98,12 @@ def _block_sums(
             for total, joined in zip(sums[cell], e.join_bytes(low, high, _RADIX), strict=True):
                 total.value += joined
 
-    for batch in e.range(BATCHES):
+    for batch in e.range(_batches(layout)):
         for codes in tiles:
             e.prefetch(codes + ahead + batch * _PREFETCH_PIECE, _PREFETCH_PIECE, 0 if e.isa.read_once_hint else 1)
         add(batch * TRIPLES, [unpack_triples(e, codes, batch) for codes in tiles])
-    add(BATCHES * TRIPLES, [((nibbles, None) for nibbles in unpack_pairs(e, codes)) for codes in tiles])
+    if not layout.sparse_quads:
+        add(BATCHES * TRIPLES, [((nibbles, None) for nibbles in unpack_pairs(e, codes)) for codes in tiles])
     return {cell: [total.value for total in panels] for cell, panels in sums.items()}
 
 
@@ -118,7 +128,7 @@ def _block_product(layout: Layout, tiles: int, tokens: int) -> Any:
     ) -> None:
         """`other` is the second tile's block."""
         blocks, own_tables = [block, other][:tiles], [tables + token * _BLOCK_TABLES for token in range(tokens)]
-        sums = _block_sums(e, [header + layout.header_bytes for header in blocks], own_tables, ahead)
+        sums = _block_sums(e, layout, [header + layout.header_bytes for header in blocks], own_tables, ahead)
         for (tile, token), panels in sums.items():
             where = out + tile * _TILE_TOTALS + token * _TOTALS_BYTES
             _add_to_totals(e, layout, panels, blocks[tile], entries + token * a.input_stride, where)
@@ -138,6 +148,10 @@ def build(isa: Isa, layout: Layout) -> Kernel:
     one, two, four = _block_product(layout, _TILES, 1), _block_product(layout, 1, 2), _block_product(layout, 1, 4)
     tile_rows, block_bytes = isa.tile, layout.block_bytes
     entry_bytes = TERNARY_BLOCK // (layout.segment or TERNARY_BLOCK) * SEGMENT.itemsize
+
+    @inline
+    def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens: Value) -> None:
+        _build_tables(e, layout, a, work, activations, tokens)
 
     @inline
     def write(e: Emitter, a: Record, totals: Value, activations: Value, token: Value, tile: Value) -> None:

@@ -6,7 +6,7 @@ one makes them first for the whole matrix.
 
 from typing import Any, NamedTuple
 
-from ternary.kernels import triples
+from ternary.kernels import sparse_quads, triples
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import TERNARY_BLOCK, Layout
 from ternary.kernels.source.compiler import inline
@@ -61,8 +61,8 @@ def _indices_from_words(layout: Layout, e: Emitter, codes: Value, out: Indices, 
                 e.store(out.at(step, first) + (2 * panel + half) * size, mixed)
 
 
-def _indices_from_triples(e: Emitter, codes: Value, out: Indices, first_row: Value, room: Value) -> None:
-    """For the quads of `triples.quad_columns`."""
+def _quads_from_triples(e: Emitter, codes: Value, room: Value) -> None:
+    """A vector of indices for each of `triples.quad_columns`."""
     size, quads = triples.VECTOR, triples.HALF // 4
     for batch in e.range(triples.BATCHES):
         members = list(unpack_triples(e, codes, batch))
@@ -77,6 +77,18 @@ def _indices_from_triples(e: Emitter, codes: Value, out: Indices, first_row: Val
     pairs = list(unpack_pairs(e, codes))
     for number, (low, high) in enumerate(zip(pairs[::2], pairs[1::2], strict=True), quads - 2):
         e.store(room + number * size, low + (high.view(I16) * 9).view(I8))
+
+
+def _quads_from_sparse(e: Emitter, codes: Value, room: Value) -> None:
+    values = e.vector(I8, sparse_quads.VALUES * 2)
+    for batch in e.range(sparse_quads.BATCHES):
+        for member, (nibbles, signs) in enumerate(unpack_triples(e, codes, batch)):
+            index = e.with_sign(e.shuffle_bytes(values, nibbles), signs) + ENTRIES // 2
+            e.store(room + (batch * triples.TRIPLES + member) * triples.VECTOR, index)
+
+
+def _indices_from_quads(e: Emitter, room: Value, out: Indices, first_row: Value) -> None:
+    size = triples.VECTOR
     for step in e.range(PASSES // 2):
         by_quad = [e.load(I8, room + (step * TABLES_AT_ONCE + table) * size) for table in range(TABLES_AT_ONCE)]
         for number, by_row in enumerate(e.interleave(by_quad, within_16_bytes=True)):
@@ -93,7 +105,8 @@ def write_indices(layout: Layout, e: Emitter, weights: Value, tile: Value, out: 
             scales = e.load_floats("F16", weights + group * layout.scale_bytes + 2 * isa.lanes * panel)
             e.store(out.scale(group, first + panel * isa.lanes), scales)
     if layout.triples:
-        _indices_from_triples(e, codes, out, first, room)
+        (_quads_from_sparse if layout.sparse_quads else _quads_from_triples)(e, codes, room)
+        _indices_from_quads(e, room, out, first)
     else:
         _indices_from_words(layout, e, codes, out, first)
 
@@ -101,7 +114,8 @@ def write_indices(layout: Layout, e: Emitter, weights: Value, tile: Value, out: 
 def quad_columns(layout: Layout) -> list[int]:
     """The four columns of each of a block's tables."""
     if layout.triples:
-        return [half + column for half in (0, triples.HALF) for quad in triples.quad_columns() for column in quad]
+        quads = (sparse_quads if layout.sparse_quads else triples).quad_columns()
+        return [half + column for half in (0, triples.HALF) for quad in quads for column in quad]
     return [table // 4 * 16 + table % 4 + 4 * place for table in range(TERNARY_BLOCK // 4) for place in range(4)]
 
 

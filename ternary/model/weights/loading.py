@@ -152,7 +152,10 @@ def _is_blank(tensor: Tensor) -> bool:
 def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     """About how much memory the weights take during generation, found from one row of each matrix."""
     *layers, head = find_matrices(file, config)
-    screened, packing = _worth_screening(head, isa), repack.Packing(isa, config.bitnet_activations, is_always_dense(isa))
+    screened, packing = (
+        _worth_screening(head, isa),
+        repack.Packing(isa, config.bitnet_activations, is_always_dense(isa)),
+    )
     total = screen.room_needed(packing, *head.shape) if screened else 0
     for matrix in layers if screened and not head.tensor.type.levels else [*layers, head]:
         if matrix.tensor.type.levels:

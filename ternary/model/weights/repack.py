@@ -43,6 +43,9 @@ def layouts(matrix: StoredMatrix, packing: Packing) -> Iterator[Layout | LineLay
         is_ternary = (kind.levels, kind.zero) == (3, 1)
         yield packing.ternary(matrix.skips) if is_ternary else Layout(isa, kind.levels, kind.zero, 0)
         return
+    if kind.name == "STQ1_0":
+        yield Layout(isa, 3, 1, kind.group, half_scales=True, dense=packing.dense, one_zero_in_four=True)
+        return
     # Outliers crush their neighbours under a shared scale, unless training or a rotation has dealt with them.
     # The TQ types keep llama.cpp's one scale for 256, as all types keep its answers.
     fine = not bitnet and not matrix.rotation and FINE_INPUT < kind.group < TERNARY_BLOCK

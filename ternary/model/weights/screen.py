@@ -26,8 +26,9 @@ from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
 STANDARD_ERRORS = 6
-_STAGES = 3
-_THRESHOLD = 0.6  # of the RMS: about the least squared error, for Gaussian values and for even ones
+# For each stage, of the RMS of what is left. The early ones are a little coarse, so that the last reaches the tails.
+_THRESHOLDS = (0.65, 0.7, 0.6)
+_STAGES = len(_THRESHOLDS)
 _ACTIVATION_NOISE = 0.015  # int8 rounding of a rotated hidden state, relative to its RMS
 _ROUNDING_NOISE = 1e-5  # float32 sums
 _MEAN_SAMPLE = 512
@@ -79,7 +80,7 @@ def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, packing: repa
         weights = head.floats(start, stop)
         weights -= screen.mean
         weights *= screen.column_scales
-        for stage, (codes, carries, errors) in zip(screen.stages, _refinements(rotate(weights)), strict=False):
+        for stage, (codes, carries, errors) in zip(screen.stages, _refinements(rotate(weights)), strict=True):
             stage.matrix.fill(start, codes)
             stage.carries[start:stop], stage.variances[start:stop] = carries, (STANDARD_ERRORS * errors + slack) ** 2
 
@@ -103,8 +104,8 @@ def _refinements(weights: np.ndarray) -> Iterator[tuple[Codes, np.ndarray, np.nd
     dot, width = functools.partial(np.einsum, "ij,ij->i"), weights.shape[1]
     missed, squares = weights.copy(), dot(weights, weights)
     missed_squares, earlier_gain = squares, np.ones_like(squares)
-    while True:
-        threshold = _THRESHOLD * np.sqrt(missed_squares / width)[:, None]
+    for share in _THRESHOLDS:
+        threshold = share * np.sqrt(missed_squares / width)[:, None]
         codes = (missed > threshold).view(np.uint8) + (missed >= -threshold).view(np.uint8)
         trits = np.subtract(codes, 1, dtype=np.float32)
         scales = dot(missed, trits) / np.maximum(dot(trits, trits), 1)
