@@ -15,6 +15,7 @@ from ternary.kernels import memory, sparse_quads, triples
 from ternary.kernels.digits import from_digits, padded
 from ternary.kernels.isa import Isa
 from ternary.kernels.lines import LineLayout
+from ternary.kernels.records import TOKEN_TILE
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
 STEP_QUADS = 8
@@ -79,6 +80,11 @@ class Layout:
         if "avx512bw" in self.isa.features:
             return "register_tables" if self._has_long_segments else None
         return "expanded_dot" if "dotprod" in self.isa.features else "memory_tables"
+
+    @property
+    def token_tile(self) -> int:
+        """How many tokens that kernel does at once."""
+        return 2 * self.isa.lanes if self.prompt_kernel == "memory_tables" else TOKEN_TILE
 
     @property
     def _is_dense(self) -> bool:

@@ -1,6 +1,5 @@
 """Choosing between kernels that give the same bits, by a brief timing on this computer that is kept in the cache."""
 
-import bisect
 import contextlib
 import functools
 import logging
@@ -11,12 +10,13 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 import numpy as np
 
+from ggufio.types import round_up
 from ternary.kernels import loader
 from ternary.kernels.isa import Isa
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Program
 
-_TOKENS = (8, 12, 16, 24, 32, 48, 64, 128)
+_TOKENS = (4, 8, 16, 32, 64, 128)
 _ROUNDS = 3
 
 log = logging.getLogger(__name__)
@@ -29,14 +29,18 @@ class Crossover:
     isa: Isa
     subject: Hashable
     trial: Callable[[Program, Hashable], None]  # records a typical use of the subject
+    token_tile: int  # the kernels for many tokens do a multiple of this
 
     def __call__(self, tokens: int) -> bool:
         if tokens <= self.isa.lanes:  # never worth a table, nor the time to compile its kernel
             return False
-        index = min(bisect.bisect_left(_TOKENS, tokens), len(_TOKENS) - 1)
-        few, many = _crossover_seconds(self)[index]
-        # The kernels for many tokens work in whole tiles, so a few tokens less save them nothing.
-        return bool(many < few * min(tokens / _TOKENS[index], 1))
+        return _prefers_many(self, min(tokens, _TOKENS[-1]))
+
+
+@functools.cache
+def _prefers_many(crossover: Crossover, tokens: int) -> bool:
+    few, many = _crossover_seconds(crossover).T
+    return bool(np.interp(round_up(tokens, crossover.token_tile), _TOKENS, many) < np.interp(tokens, _TOKENS, few))
 
 
 @functools.cache
