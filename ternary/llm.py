@@ -38,7 +38,7 @@ _QUEUED_PROMPTS = 1024  # each takes memory while it waits
 class LLM:
     """A GGUF model, ready to run. Any thread may call it; `close` frees its threads and memory.
 
-    `model` is a path or `hf:owner/repo[/file]`. `n_threads` defaults to the physical cores. `n_ctx` defaults to the
+    `model` is a path or `hf:owner/repo[/file]`. `n_threads` defaults to the fast cores. `n_ctx` defaults to the
     model's own context up to 32,768, and 0 means all of it. `n_parallel` sequences are generated in one pass.
     """
 

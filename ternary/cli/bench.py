@@ -46,7 +46,7 @@ def _list_option(*names: str, default: int, help: str) -> options.Decorator:
 
 @click.command(cls=options.Command)
 @sources.model_options(several=True)
-@_list_option("-t", "--threads", default=-1, help="Threads. [the physical cores]")
+@_list_option("-t", "--threads", default=-1, help="Threads. [the fast physical cores]")
 @options.model_settings
 @_list_option("-p", "--n-prompt", "prompts", default=512, help="Prompt lengths; 0 is none. [512]")
 @_list_option("-n", "--n-gen", "--n-token", "generations", default=128, help="Tokens to write; 0 is none. [128]")

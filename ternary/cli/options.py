@@ -47,7 +47,7 @@ model_settings = together(
 )
 model = together(
     model_path,
-    click.option("-t", "--threads", "n_threads", type=int, help="Threads. [the physical cores]"),
+    click.option("-t", "--threads", "n_threads", type=int, help="Threads. [the fast physical cores]"),
     model_settings,
 )
 context = click.option("-c", "--ctx-size", "n_ctx", type=int, help="Context size; 0 is the model's own. [up to 32768]")
