@@ -6,6 +6,7 @@ import pytest
 from test_server import serving
 
 openai = pytest.importorskip("openai")
+pytest.importorskip("openai.types.responses")
 pydantic = pytest.importorskip("pydantic")
 
 from openai.types.responses import ResponseStreamEvent  # noqa: E402
