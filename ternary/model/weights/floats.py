@@ -1,14 +1,18 @@
 """Tensors that kernels read as floats. They are copied: touching a mapped file that has shrunk kills the process."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import Executor
+from functools import partial
 
 import numpy as np
 
 from ggufio import Tensor
 from ternary.kernels import memory
 from ternary.kernels.layout import DenseMatrix
+from ternary.kernels.records import CACHE_LINE
 from ternary.model.tensors import StoredMatrix
+from ternary.model.weights.image import Image
 
 _PIECE = 1 << 24
 
@@ -22,10 +26,15 @@ def read_parameter(tensor: Tensor) -> np.ndarray:
     return vector
 
 
-def read_matrix(stored: StoredMatrix, executor: Executor) -> DenseMatrix:
-    data = memory.zeros(stored.nbytes)
-    list(executor.map(lambda start: fill(stored, data, start, start + _PIECE), range(0, len(data), _PIECE)))
-    return DenseMatrix(stored.tensor.type.name, stored.shape[0], stored.shape[1], data)
+def read_matrices(matrices: Sequence[StoredMatrix], executor: Executor) -> dict[str, DenseMatrix]:
+    """Into one block of memory, which gets huge pages however small each matrix is."""
+    block = Image(memory.zeros(sum(stored.nbytes + CACHE_LINE for stored in matrices)))
+    found = {}
+    for stored in matrices:
+        data, starts = block.add(stored.name, stored.nbytes), range(0, stored.nbytes, _PIECE)
+        list(executor.map(partial(fill, stored, data), starts, (start + _PIECE for start in starts)))
+        found[stored.name] = DenseMatrix(stored.tensor.type.name, stored.shape[0], stored.shape[1], data)
+    return found
 
 
 def leave_in_file(stored: StoredMatrix) -> DenseMatrix:

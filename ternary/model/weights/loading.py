@@ -88,13 +88,14 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
     screened = not full_head and _worth_screening(head, isa)
     packing, threads = _packing(stored, config, isa, threads), min(threads, _MOST_THREADS)
 
-    def load(source: StoredMatrix, image: Image) -> Matrix:
-        factor = float(source.scale.floats()[0]) if source.scale else 1.0
+    def load(source: StoredMatrix, image: Image, dense: dict[str, DenseMatrix]) -> Matrix:
+        matrix: Matrix
         if source.tensor.type.levels:
-            packed = repack.stored_matrix(image, source.name, isa)
-            return scaled(dataclasses.replace(packed, rotation=source.rotation), factor)
-        dense = floats.leave_in_file(head) if source is head and screened else floats.read_matrix(source, executor)
-        return scaled(dataclasses.replace(dense, rotation=source.rotation), factor)
+            matrix = repack.stored_matrix(image, source.name, isa)
+        else:
+            matrix = dense.get(source.name) or floats.leave_in_file(source)
+        factor = float(source.scale.floats()[0]) if source.scale else 1.0
+        return scaled(dataclasses.replace(matrix, rotation=source.rotation), factor)
 
     with _executor(threads) as executor:
         choices = packing, screened, file.i2s_layout, [(m.name, m.shape, bool(m.rotation), m.skips) for m in stored]
@@ -105,7 +106,9 @@ def load_weights(file: GGUFFile, config: Config, isa: Isa, threads: int, full_he
             image = _repack(stored, final_norm if screened else None, packing, executor)
             if key and image.size >= CACHE_FROM_BYTES and key == _cache_key(file, choices):
                 images.save(image, key)
-        matrices = {source.name: load(source, image) for source in stored}
+        in_memory = [m for m in stored if not m.tensor.type.levels and not (m is head and screened)]
+        dense = floats.read_matrices(in_memory, executor)
+        matrices = {source.name: load(source, image, dense) for source in stored}
     file.check_unchanged()
     head_matrix = matrices.pop(HEAD, None)
     return Weights(
