@@ -1,7 +1,8 @@
 """Arrays of length-prefixed strings, located without a Python step for each string."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
-from typing import overload
+from typing import Self, overload
 
 import numpy as np
 
@@ -17,6 +18,11 @@ class StringArray(Sequence[str]):
     def __init__(self, data: bytes, bounds: np.ndarray) -> None:
         self._data = data
         self._bounds = bounds  # where each length prefix starts, then the end
+
+    @classmethod
+    def of(cls, items: Sequence[bytes]) -> Self:
+        stored = [len(item).to_bytes(_PREFIX, "little") + item for item in items]
+        return cls(b"".join(stored), np.cumsum([0, *map(len, stored)]))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -39,8 +45,14 @@ class StringArray(Sequence[str]):
 
     def to_bytes(self) -> list[bytes]:
         """Every string as it is stored."""
-        data, starts, ends = self._data, self._bounds[:-1] + _PREFIX, self._bounds[1:]
-        return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        return list(map(io.BytesIO(self.joined()).read, (np.diff(self._bounds) - _PREFIX).tolist()))
+
+    def joined(self) -> bytes:
+        """The stored strings with nothing between them."""
+        is_text = np.ones(len(self._data), bool)
+        for place in range(_PREFIX):
+            is_text[place:][self._bounds[:-1]] = False
+        return np.frombuffer(self._data, np.uint8)[is_text].tobytes()
 
 
 def find_bounds(peek: Callable[[int, int], bytes], start: int, count: int, limit: int) -> np.ndarray | None:

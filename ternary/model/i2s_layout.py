@@ -55,7 +55,8 @@ def _group_scores(up: Tensor, down: Tensor) -> np.ndarray:
 
 def _evidence(scores: np.ndarray) -> float:
     """By how many standard errors ARM's correlation passes both zero and x86's."""
-    arm, x86 = np.unique(scores, axis=1)  # a copied layer or a repeated pattern is nothing new
+    # A copied layer or a repeated pattern is nothing new. np.unique would add the import of numpy.ma to each launch.
+    arm, x86 = np.array(list(dict.fromkeys(zip(*scores.tolist(), strict=True)))).reshape(-1, 2).T
     return min(float(terms.sum() / (np.linalg.norm(terms) or 1)) for terms in (arm, arm - x86))
 
 

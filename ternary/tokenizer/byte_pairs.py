@@ -36,7 +36,7 @@ class BytePairModel:
         self._vocabulary = vocabulary
         self._pre_tokenizer = pre_tokenizer
         self._merges = vocabulary.strings("merges")
-        if b"".join(self._merges).count(b" ") != len(self._merges):
+        if self._merges.joined().count(b" ") != len(self._merges):
             raise damaged("merges", "holds an entry that is not two tokens and a space")
         self._control = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
         self._added = self._control.union(vocabulary.of_type(TokenType.USER_DEFINED))
@@ -46,7 +46,7 @@ class BytePairModel:
     @cached_property
     def _ranks(self) -> dict[bytes, int]:
         """Built on first use, since a prompt of whole words needs none."""
-        return rank_merges(self._merges)
+        return rank_merges(self._merges.to_bytes())
 
     def extend(self, ids: list[int], text: str, limit: int | None) -> None:
         known: dict[str, list[int]] = {}

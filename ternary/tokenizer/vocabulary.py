@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import ggufio
+from ggufio import StringArray
 from ternary.errors import TernaryError
 
 Metadata = Mapping[str, Any]
@@ -37,7 +37,7 @@ class Vocabulary:
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
-        self.tokens = self.strings("tokens")
+        self.tokens = self.strings("tokens").to_bytes()
         if not self.tokens:
             raise damaged("tokens", "is empty")
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
@@ -88,13 +88,13 @@ class Vocabulary:
             raise damaged(key, "is not an array of token ids")
         return frozenset(ids)
 
-    def strings(self, key: str) -> list[bytes]:
+    def strings(self, key: str) -> StringArray:
         value = self._required(key)
-        if isinstance(value, ggufio.StringArray):
-            return value.to_bytes()
+        if isinstance(value, StringArray):
+            return value
         if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
             raise damaged(key, "is not an array of strings")
-        return [item.encode(errors="surrogatepass") for item in value]
+        return StringArray.of([item.encode(errors="surrogatepass") for item in value])
 
     def per_token(self, key: str, dtype_kinds: str) -> np.ndarray:
         value = self._required(key)
