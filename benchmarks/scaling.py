@@ -85,7 +85,7 @@ def megabytes(llm: LLM, prompt: str, seed: int) -> float:
 
 
 def shares_skipped(llm: LLM, prompt: str) -> dict[str, float]:
-    """Of the matrices that are stored in lines, found by running the layers a step at a time."""
+    """Of the matrices that are stored in lines, found by running the layers a step at a time on one thread."""
     engine, read = llm.loaded.engine(), Counter[str]()
     pool, program = engine.pool, engine.model.program
 
@@ -135,14 +135,15 @@ def main() -> None:
         prompt, seeds = arguments.prompt, range(_ROUNDS)
         llm.generate(prompt, max_tokens=2)
         print("Bytes a token:", summary([megabytes(llm, prompt, seed) for seed in seeds], " MB"))
-        for name, share in shares_skipped(llm, prompt).items():
-            print(f"Skipped of {name}: {share:.0%}")
         print("Serial, in Python:", summary([milliseconds_in_python(llm, prompt, seed) for seed in seeds], " ms"))
         print("Serial in effect, quantizing:", summary([milliseconds_repeated(llm) for _ in range(51)][1:], " ms"))
         print("Barriers:", barriers(llm.loaded.engine().model.program))
         counts = 16, 32, 64
         for threads, ratios in zip(counts, repeated_work(llm.loaded.isa, counts), strict=True):
             print(f"CPU time of a prompt's matrix cut for {threads} threads, against two:", summary(ratios))
+    with LLM(arguments.model, 1) as llm:
+        for name, share in shares_skipped(llm, prompt).items():
+            print(f"Skipped of {name}: {share:.0%}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Threads share out the columns, and with many threads also slabs of the rows. Who
 the parts up, so no barrier is needed for that. The sums are integers, and so have the same bits in any order.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ternary.kernels.isa import Isa
@@ -19,7 +21,8 @@ from ternary.kernels.source.values import I8, I32, I64, Value
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_item, least
 
-_QUADS = 8  # of picked columns, which are added up in registers while as many more are prefetched
+_QUADS = 20  # of picked columns, which are added up in registers while their next pieces are prefetched
+_BATCH = 4 * _QUADS
 _THREADS_PER_SLAB = 4  # with more, the one that adds up their parts would keep the others waiting
 
 _scratch = Scratch()
@@ -38,14 +41,21 @@ def _list_columns(e: Emitter, work: Value, activations: Value, first: Value, sto
         e.store(work + _VALUES + index, e.scalar(I8, activations + column))
         e.store(picks.at(index), (column * line_bytes).to(I32))
     e.store(work + _VALUES + picks.count.value, e.constant(I32, 0))
-    picks.repeat_last(4 * _QUADS + 4)
+    picks.repeat_last(_BATCH + 4)
     return picks
 
 
 def _add_piece(
-    e: Emitter, layout: LineLayout, tokens: Value, weights: Value, picks: Picks, values: Value, first: Value, out: Value
+    e: Emitter,
+    layout: LineLayout,
+    prefetch: Callable[[list[Value]], None],
+    weights: Value,
+    picks: Picks,
+    values: Value,
+    first: Value,
+    out: Value,
 ) -> None:
-    """A batch of the picked columns' quads, for the rows in one piece of their lines."""
+    """A batch of the picked columns' quads, for the rows in one piece of their lines. `prefetch` takes list places."""
     quads = ((picks.count.value + 3) // 4 - first).at_most(_QUADS)
     size, panels = e.isa.vector_bytes, e.isa.panels
     sweeps = [(offset, panel) for offset in range(0, PIECE, size) for panel in range(0, 4, panels)]
@@ -53,7 +63,7 @@ def _add_piece(
         sums = [[ByteSum(e, 3) for _ in range(layout.digits)] for _ in range(panels)]
         for quad in e.range(quads):
             index = (first + quad) * 4
-            prefetch_lines(e, tokens, [weights + picks[index + 4 * _QUADS + n] for n in range(number, 4, len(sweeps))])
+            prefetch([index + slot for slot in range(number, 4, len(sweeps))])
             lines = [e.load(I8, weights + picks[index + slot] + offset) for slot in range(4)]
             four = e.broadcast(I32, values + index).view(I8)
             for totals, packed in zip(sums, e.interleave(lines, within_16_bytes=True)[first_panel:], strict=False):
@@ -84,16 +94,24 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
         picks = _list_columns(e, thread.work, x, first, stop, pieces_in(layout, a.rows) * PIECE)
         count, weights, values, tokens = picks.count.value, a.weights + piece * PIECE, thread.work + _VALUES, a.tokens
         thread.picked_bytes += count * pieces * PIECE
-        for index in e.range(count.at_most(4 * _QUADS)):
-            for own in e.range(pieces):
-                prefetch_lines(e, tokens, [weights + picks[index] + own * PIECE])
+
+        def prefetch(own: Value, places: list[Value]) -> None:
+            """For the piece after this one, which is the next batch's first after the last."""
+            wraps = (own + 1).equals(pieces)
+            later, skipped = (
+                wraps.choose(weights, weights + (own + 1) * PIECE),
+                wraps.choose(e.constant(I64, _BATCH), 0),
+            )
+            prefetch_lines(e, tokens, [later + picks[place + skipped] for place in places])
+
+        for index in e.range(count.at_most(_BATCH)):
+            prefetch_lines(e, tokens, [weights + picks[index]])
         for index in e.range(pieces * (piece_sums // size)):
             e.store(out + index * size, e.full(I32, 0))
-        for batch in e.range((count + (4 * _QUADS - 1)) // (4 * _QUADS)):
+        for batch in e.range((count + (_BATCH - 1)) // _BATCH):
             for own in e.range(pieces):
-                _add_piece(
-                    e, layout, tokens, weights + own * PIECE, picks, values, batch * _QUADS, out + own * piece_sums
-                )
+                source, sums = weights + own * PIECE, out + own * piece_sums
+                _add_piece(e, layout, partial(prefetch, own), source, picks, values, batch * _QUADS, sums)
 
     @inline
     def finishes_last(e: Emitter, counter: Value, parts: Value) -> Value:

@@ -14,10 +14,11 @@ from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, extend_claim, least
 
 _MOST_ROWS = 4096  # at a time
+_SHARED_ROWS = 256  # several tokens go through these in turn, while they are in the second-level cache
 
 
 def build(isa: Isa, layout: LineLayout) -> Kernel:
-    tile_rows, most_tiles, scratch = isa.tile, _MOST_ROWS // isa.tile, Scratch(follower=True)
+    tile_rows, scratch = isa.tile, Scratch(follower=True)
     picks_at, sums_at = scratch.take(4 * _MOST_ROWS + PADDING_BYTES), scratch.take(4 * _MOST_ROWS)
 
     @inline
@@ -36,14 +37,15 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
     def sparse_rows(a: Any, thread: Any) -> None:
         rounded, tiles = thread.private if a.tokens == 1 else a.input, (a.rows + tile_rows - 1) // tile_rows
         follows = thread.follower > 0
-        while follows or claim_neighbour(thread, tiles * a.tokens):
+        block = (_MOST_ROWS if a.tokens == 1 else _SHARED_ROWS) // tile_rows
+        while follows or claim_neighbour(thread, tiles):
             if follows:
-                token, first, stop = 0, thread.first * a.item_tiles, least(thread.stop * a.item_tiles, tiles)
+                first, stop = thread.first * a.item_tiles, least(thread.stop * a.item_tiles, tiles)
             else:
-                token, first = thread.item // tiles, thread.item % tiles
-                stop = extend_claim(thread, (token + 1) * tiles) - token * tiles
-            for tile in range(first, stop, most_tiles):
-                multiply(a, thread, rounded, token, tile, least(tile + most_tiles, stop))
+                first, stop = thread.item, extend_claim(thread, tiles)
+            for tile in range(first, stop, block):
+                for token in range(a.tokens):
+                    multiply(a, thread, rounded, token, tile, least(tile + block, stop))
             if follows:
                 break
 
