@@ -97,6 +97,14 @@ def test_ternary_sums_are_exact_for_any_shape(pool, rows, columns, tokens):
     assert np.array_equal(multiply(pool, matrix, x), x @ (codes.T - np.float32(1)))
 
 
+def test_sums_around_a_zero_between_two_codes_are_rounded_down(pool):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(0, 4, (70, 2500), np.uint8), rng.integers(-127, 128, (5, 2500)).astype(np.float32)
+    codes[0], x[0], x[:, 0] = 3, 127, 127
+    matrix = packed(Layout(pool.isa, 4, 1.5, 0), codes, np.ones((70, 1), np.float32))
+    assert np.array_equal(multiply(pool, matrix, x), np.floor(x @ (codes.T - 1.5)))
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layout_matches_reference_and_batch_equals_single(pool, name):
     layout, rng = Layout(pool.isa, **LAYOUTS[name]), np.random.default_rng(1)

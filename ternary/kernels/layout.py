@@ -18,6 +18,7 @@ from ternary.kernels.lines import LineLayout
 from ternary.kernels.records import TOKEN_TILE
 
 TERNARY_BLOCK = 256  # the most columns whose products with trits are sure to fit in 16 bits
+_TWO_BIT_BLOCK = 128  # likewise, with four levels
 STEP_QUADS = 8
 FINE_INPUT = 4 * STEP_QUADS
 _PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
@@ -29,7 +30,7 @@ class Layout:
 
     isa: Isa
     levels: int  # codes are 0 to levels - 1
-    zero: int
+    zero: float  # whole, or halfway between two codes
     group: int  # columns that share a scale; 0 is a whole row
     half_scales: bool = False
     has_mins: bool = False
@@ -46,7 +47,9 @@ class Layout:
 
     @property
     def block(self) -> int:
-        return TERNARY_BLOCK if self.levels == 3 else max(self.group, 32)
+        if self.levels == 3:
+            return TERNARY_BLOCK
+        return _TWO_BIT_BLOCK if self.levels == 4 and not self.group else max(self.group, 32)
 
     @property
     def base3(self) -> bool:
@@ -100,7 +103,7 @@ class Layout:
         return self.levels > 128 and not self.isa.unsigned_dot
 
     @property
-    def stored_zero(self) -> int:
+    def stored_zero(self) -> float:
         return 0 if self.signed else self.zero
 
     @property
@@ -167,7 +170,7 @@ class Layout:
             header = np.concatenate(parts, axis=2).astype(dtype, order="C")
             target[..., : self.header_bytes] = header.reshape(tiles, blocks, -1).view(np.uint8)
         if self.triples:
-            whole = padded(codes, tiles * self.isa.tile, blocks * self.block, self.zero)
+            whole = padded(codes, tiles * self.isa.tile, blocks * self.block, 1)
             return (sparse_quads if self.sparse_quads else triples).pack(whole, target[..., self.header_bytes :])
         if self.signed:
             codes = codes - np.uint8(self.zero)

@@ -1,4 +1,4 @@
-"""Ternary weights with one scale a row, stored line by line, so that a kernel can skip any line.
+"""Trits or 2-bit codes with one scale a row, stored line by line, so that a kernel can skip any line.
 
 A line is a row of the matrix, or a column. It is whole pieces of 64 bytes. Each vector of it holds a run of weights:
 the bytes' lowest digits are the run's first weights, their next digits the weights after those, and so on.
@@ -22,11 +22,15 @@ class LineLayout:
     isa: Isa
     base3: bool  # five trits to a byte, not four
     by_column: bool
+    levels: int = 3  # zero is their middle
 
     # As in `Layout`.
     group: ClassVar = 0
     segment: ClassVar = 0
-    stored_zero: ClassVar = 1
+
+    @property
+    def stored_zero(self) -> float:
+        return (self.levels - 1) / 2
 
     @property
     def digits(self) -> int:

@@ -25,7 +25,7 @@ class InputForm(NamedTuple):
     """Matrices with the same form share their rounded input."""
 
     group: int
-    zero: int
+    zero: float
     rotation: Rotation | None
 
 
@@ -53,7 +53,7 @@ def quantize(program: Program, x: np.ndarray, norm: Norm | None, form: InputForm
         **norm_arguments(x, norm),
         signs=rotation and signs_for(x, rotation),
         segments=segments_offset(columns),
-        zero=zero,
+        twice_zero=int(2 * zero),
     )
     return out
 

@@ -78,7 +78,7 @@ ARGUMENTS = {
     "executor": CONTROL,
     "normalize": record_type(f"{_ROW} norm", "epsilon"),
     "hadamard": record_type(f"{_ROW} signs"),
-    "quantize": record_type(f"{_ROW} norm signs segments zero", "epsilon"),
+    "quantize": record_type(f"{_ROW} norm signs segments twice_zero", "epsilon"),
     "dot": _PACKED,
     "shuffle_tables": _PACKED,
     "register_tables": _PACKED,

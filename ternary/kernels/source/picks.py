@@ -64,7 +64,7 @@ def multiply_rows(
 ) -> None:
     """Gives `take` each pick's place in the list, its row and its sum over codes. The last pick may come again."""
     pieces, size, count, tokens = pieces_in(layout, a.columns), e.isa.vector_bytes, picks.count.value, a.tokens
-    line_bytes, stretch = pieces * PIECE, 64 // (layout.piece_weights // size)  # see ByteSum
+    line_bytes, stretch = pieces * PIECE, ByteSum.capacity(layout.levels) // (layout.piece_weights // size)
     thread.picked_bytes += count * line_bytes
     picks.repeat_last(_ROWS + _AHEAD)
     for index in e.range(count.at_most(_AHEAD)):
@@ -74,7 +74,7 @@ def multiply_rows(
         rows = [picks[group * _ROWS + slot] for slot in range(_ROWS)]
         lines = [weights + row * line_bytes for row in rows]
         upcoming = [weights + picks[group * _ROWS + _AHEAD + slot] * line_bytes for slot in range(_ROWS)]
-        sums = [ByteSum(e, 3) for _ in rows]
+        sums = [ByteSum(e, layout.levels) for _ in rows]
         for number in e.range((pieces + stretch - 1) // stretch):
             for index in e.range((pieces - number * stretch).at_most(stretch)):
                 start = (number * stretch + index) * PIECE

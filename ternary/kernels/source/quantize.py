@@ -22,7 +22,7 @@ def build(isa: Isa, group: int, rotation_block: int) -> Kernel:
     @inline
     def to_bytes(e: Emitter, a: Record, source: Value, out: Value) -> None:
         width = e.constant(I64, group) if group else (a.columns + 63) // 64 * 64
-        segments, zero = out + a.segments, a.zero.to(I32)
+        segments = out + a.segments
         for segment in e.range((a.columns + width - 1) // width):
             floats, start = source + segment * width * 4, out + segment * width
             # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
@@ -36,7 +36,8 @@ def build(isa: Isa, group: int, rotation_block: int) -> Kernel:
                 sums.value += whole
                 e.store(start + index * lanes, whole.to(I8))
             total, scale, entry = sums.value.reduce(), 1.0 / factor, segment_at(e, segments, segment)
-            entry.offset, entry.scale, entry.sum = 0 - zero * total, scale, total.to(F32) * scale
+            entry.offset = (0 - a.twice_zero * total.to(I64)).signed_shift(1).to(I32)
+            entry.scale, entry.sum = scale, total.to(F32) * scale
 
     @inline
     def clear_padding(e: Emitter, a: Record, row: Value) -> None:

@@ -1,6 +1,6 @@
 """Finds the rows of the output head whose logits may reach a level, from coarse estimates that it refines.
 
-Each stage adds a ternary correction to the estimates of the rows that are left, and drops those that then fall short
+Each stage adds a 2-bit correction to the estimates of the rows that are left, and drops those that then fall short
 by more than their margin. With `stripes`, only the best row of each stripe enters, which is a cheap way to the level.
 """
 

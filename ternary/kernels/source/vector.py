@@ -270,14 +270,17 @@ class ByteSum:
     """Exact int32 sums of four byte products a lane: weight codes times activations within ±127.
 
     Without a dot-product instruction, products gather in int16 and are widened before they could overflow. That
-    counts emitted additions, so a machine-code loop must call `widen` at least every 64 ternary additions.
+    counts emitted additions, so a machine-code loop must call `widen` at least every `capacity` additions.
     """
 
     def __init__(self, e: Emitter, levels: int) -> None:
         self._e, self._signed = e, levels > 128
         self._wide, self._narrow = Variable(e.full(I32, 0)), Variable(e.full(I16, 0))
-        self._capacity = 32767 // (2 * 127 * min(levels - 1, 128))
-        self._pending = 0
+        self._capacity, self._pending = self.capacity(levels), 0
+
+    @staticmethod
+    def capacity(levels: int) -> int:
+        return 32767 // (2 * 127 * min(levels - 1, 128))
 
     def start(self, initial: Value) -> None:
         self._wide.value = initial

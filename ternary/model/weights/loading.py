@@ -155,11 +155,9 @@ def _is_blank(tensor: Tensor) -> bool:
 def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     """About how much memory the weights take during generation, found from one row of each matrix."""
     *layers, head = find_matrices(file, config)
-    screened, packing = (
-        _worth_screening(head, isa),
-        repack.Packing(isa, config.bitnet_activations, is_always_dense(isa)),
-    )
-    total = screen.room_needed(packing, *head.shape) if screened else 0
+    screened = _worth_screening(head, isa)
+    packing = repack.Packing(isa, config.bitnet_activations, is_always_dense(isa))
+    total = screen.room_needed(isa, *head.shape) if screened else 0
     for matrix in layers if screened and not head.tensor.type.levels else [*layers, head]:
         if matrix.tensor.type.levels:
             layout = next(repack.likely_layouts(matrix, packing))
@@ -194,14 +192,14 @@ def _repack(
         max(repack.room_needed(option, *matrix.shape) for option in repack.layouts(matrix, packing))
         for matrix in quantized
     )
-    room += 0 if final_norm is None else screen.room_needed(packing, *head.shape)
+    room += 0 if final_norm is None else screen.room_needed(packing.isa, *head.shape)
     if room >= CACHE_FROM_BYTES:
         log.info("repacking the weights for %s (first use of this file only)", packing.isa.name)
     image = Image(memory.zeros(room + CACHE_LINE * len(quantized)))
     for matrix in quantized:
         repack.add_stored(image, matrix, packing, executor)
     if final_norm is not None:
-        screen.add_screen(image, head.tensor, final_norm, packing, executor)
+        screen.add_screen(image, head.tensor, final_norm, packing.isa, executor)
     return image
 
 

@@ -1,8 +1,8 @@
-"""Ternary copies of the output head, each finer than the last, whose estimates of the logits have known errors.
+"""Two-bit copies of the output head, each finer than the last, whose estimates of the logits have known errors.
 
 Rows lose their mean, take on the final norm's weight, and are rotated. The rotation spreads outliers over all
 columns, which makes a row's error in a logit Gaussian, with standard deviation |row error| |hidden| / sqrt(width).
-Each stage rounds what the earlier ones missed to trits, which about halves the error.
+Each stage rounds what the earlier ones missed to four levels, which leaves about a third of the error.
 """
 
 import functools
@@ -26,9 +26,10 @@ from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
 STANDARD_ERRORS = 6
+_LEVELS, _MIDDLE = 4, 1.5
 # For each stage, of the RMS of what is left. The early ones are a little coarse, so that the last reaches the tails.
-_THRESHOLDS = (0.65, 0.7, 0.6)
-_STAGES = len(_THRESHOLDS)
+_STEPS = (1.1, 1.1, 0.9)
+_STAGES = len(_STEPS)
 _ACTIVATION_NOISE = 0.015  # int8 rounding of a rotated hidden state, relative to its RMS
 _ROUNDING_NOISE = 1e-5  # float32 sums
 _MEAN_SAMPLE = 512
@@ -61,19 +62,19 @@ class Screen:
         return rotate(hidden / self.column_scales)
 
 
-def room_needed(packing: repack.Packing, rows: int, columns: int) -> int:
-    matrices = sum(repack.room_needed(layout, rows, round_up(columns, _SIDE)) for layout in _layouts(packing))
+def room_needed(isa: Isa, rows: int, columns: int) -> int:
+    matrices = sum(repack.room_needed(layout, rows, round_up(columns, _SIDE)) for layout in _layouts(isa))
     return matrices + _figures_bytes(rows) + 4 * columns + (_STAGES + 2) * CACHE_LINE
 
 
-def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, packing: repack.Packing, executor: Executor) -> None:
+def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, isa: Isa, executor: Executor) -> None:
     rows, columns = head.shape
     shape = rows, round_up(columns, _SIDE)
     image.add(_MEAN, 4 * columns)
     image.add(_FIGURES, _figures_bytes(rows))
-    for number, layout in enumerate(_layouts(packing)):
+    for number, layout in enumerate(_layouts(isa)):
         repack.add_matrix(image, _CODES.format(number), layout, shape)
-    screen = stored_screen(image, final_norm, packing.isa)
+    screen = stored_screen(image, final_norm, isa)
 
     @np.errstate(all="ignore")  # non-finite weights are reported below
     def quantize(start: int, stop: int) -> None:
@@ -88,7 +89,7 @@ def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, packing: repa
         sample = [head.floats(row, row + 1)[0] for row in range(0, rows, -(-rows // _MEAN_SAMPLE))]
         screen.mean[:] = np.mean(sample, axis=0)
         slack = _ROUNDING_NOISE * np.linalg.norm(screen.mean * screen.column_scales)
-    repack.in_pieces(quantize, shape, packing.isa.tile, executor)
+    repack.in_pieces(quantize, shape, isa.tile, executor)
     if not np.isfinite(screen.stages[-1].variances[:rows]).all():
         raise TernaryError(f"tensor {head.name} is corrupt: it has non-finite weights")
 
@@ -104,13 +105,13 @@ def _refinements(weights: np.ndarray) -> Iterator[tuple[Codes, np.ndarray, np.nd
     dot, width = functools.partial(np.einsum, "ij,ij->i"), weights.shape[1]
     missed, squares = weights.copy(), dot(weights, weights)
     missed_squares, earlier_gain = squares, np.ones_like(squares)
-    for share in _THRESHOLDS:
-        threshold = share * np.sqrt(missed_squares / width)[:, None]
-        codes = (missed > threshold).view(np.uint8) + (missed >= -threshold).view(np.uint8)
-        trits = np.subtract(codes, 1, dtype=np.float32)
-        scales = dot(missed, trits) / np.maximum(dot(trits, trits), 1)
-        trits *= scales[:, None]
-        missed -= trits
+    for step in _STEPS:
+        threshold = step * np.sqrt(missed_squares / width)[:, None]
+        codes = (missed > threshold).view(np.uint8) + (missed > 0).view(np.uint8) + (missed > -threshold).view(np.uint8)
+        values = np.subtract(codes, _MIDDLE, dtype=np.float32)
+        scales = dot(missed, values) / dot(values, values)
+        values *= scales[:, None]
+        missed -= values
         missed_squares, along = dot(missed, missed), dot(missed, weights) / np.maximum(squares, _TINY)
         # This gain leaves the error at right angles to the row. Least squares would shrink the row, and so would
         # underestimate just the rows that point along the hidden state.
@@ -141,8 +142,9 @@ def _rotation(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return signs, cosines(width // _SIDE), cosines(_SIDE)
 
 
-def _layouts(packing: repack.Packing) -> list[Layout | LineLayout]:
-    return [packing.ternary("rows" if stage else None) for stage in range(_STAGES)]
+def _layouts(isa: Isa) -> list[Layout | LineLayout]:
+    later = LineLayout(isa, base3=False, by_column=False, levels=_LEVELS)
+    return [Layout(isa, _LEVELS, _MIDDLE, 0), *[later] * (_STAGES - 1)]
 
 
 def _figures_bytes(rows: int) -> int:
