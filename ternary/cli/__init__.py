@@ -1,5 +1,6 @@
 """The `ternary` command. Commands import the engine only when they run, so that help is instant."""
 
+import gc
 import io
 import os
 import sys
@@ -46,6 +47,7 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # loading makes many objects and hardly any garbage
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
