@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import Case, absolute, new_parser, print_table
+from benchmarks.cases import Case, beside_both_peers
 from benchmarks.engines import Engine, first_json, first_output
 from ggufio import TYPES, GGUFFile
 from ggufio.writer import NewTensor, write_gguf
@@ -108,13 +108,5 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
     ]
 
 
-def main() -> None:
-    parser = new_parser(__doc__, rounds=5)
-    for name in ("--llama", "--ik"):
-        parser.add_argument(name, type=absolute, required=True)
-    arguments = parser.parse_args()
-    print_table(cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads), arguments)
-
-
 if __name__ == "__main__":
-    main()
+    beside_both_peers(__doc__, cases)

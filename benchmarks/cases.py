@@ -31,6 +31,15 @@ def new_parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
     return parser
 
 
+def beside_both_peers(description: str | None, cases: Callable[[Path, Path, Path, int], list[Case]]) -> None:
+    """A command whose `cases` take the folder, llama.cpp's and ik_llama.cpp's llama-bench, and the threads."""
+    parser = new_parser(description, rounds=5)
+    for name in ("--llama", "--ik"):
+        parser.add_argument(name, type=absolute, required=True)
+    arguments = parser.parse_args()
+    print_table(cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads), arguments)
+
+
 def print_table(cases: Iterable[Case], arguments: argparse.Namespace) -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print("| Case | ternary | Against | Median ratio (range) |\n|---|---|---|---|")

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import family_files
-from benchmarks.cases import Case, absolute, new_parser, print_table
+from benchmarks.cases import Case, beside_both_peers
 from benchmarks.engines import Engine, output_of
 from benchmarks.family_files import MODELS
 from ternary import LLM
@@ -67,13 +67,5 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
     ]
 
 
-def main() -> None:
-    parser = new_parser(__doc__, rounds=5)
-    for name in ("--llama", "--ik"):
-        parser.add_argument(name, type=absolute, required=True)
-    arguments = parser.parse_args()
-    print_table(cases(arguments.folder, arguments.llama, arguments.ik, arguments.threads), arguments)
-
-
 if __name__ == "__main__":
-    main()
+    beside_both_peers(__doc__, cases)

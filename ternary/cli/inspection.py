@@ -10,6 +10,7 @@ from ternary.engine.loaded import DEFAULT_CONTEXT, read_tokenizer
 from ternary.errors import TernaryError, translated_errors
 from ternary.kernels import isa
 from ternary.model.config import read_config
+from ternary.model.tensors import find_matrices
 from ternary.model.weights import check_weights, resident_bytes
 
 _DIMENSIONS = {
@@ -51,6 +52,7 @@ def _verdict(file: GGUFFile) -> dict[str, Any]:
         with translated_errors():
             config = read_config(file)
             tokenizer = read_tokenizer(file, config.vocabulary)
+            find_matrices(file, config)
             check_weights(file, config)
             context = min(config.context, DEFAULT_CONTEXT)
             memory = {

@@ -129,7 +129,6 @@ def _always_read(matrix: Matrix) -> int:
 
 def check_weights(file: GGUFFile, config: Config) -> None:
     """Look for corruption in every parameter and in the first row of every matrix, which holds a whole-tensor scale."""
-    find_matrices(file, config)
     parameters = config.parameter_shapes()
     tensors = [tensor for tensor in file.tensors.values() if not tensor.name.startswith(config.draft_prefixes)]
     for tensor in tensors:
