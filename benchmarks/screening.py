@@ -34,13 +34,13 @@ def check(llm: LLM, hidden: np.ndarray, k: int) -> list[tuple[float, ...]]:
     screener = head.screener
     head.take(hidden)
     exact = [head.logits(row).copy() for row in range(len(hidden))]
-    screener.take(hidden)
+    head.estimate(screener)
     for row, logits in enumerate(exact):
         level, share = np.partition(logits, -k)[-k], screener._shares[row]
         variances = stages[0].variances * screener._rests[row] + stages[-1].variances * share**2
         estimates = screener._estimates[row] + screener._centre_logits * share + screener._offsets[row]
         margins, best = np.sqrt(variances[: len(logits)]), np.flatnonzero(logits >= level)
-        before, head._has_estimates = head.rescored, True
+        before = head.rescored
         found = head.screened(row, k, _NONE, None)
         same = found is None or (np.isin(best, found.ids).all() and np.array_equal(found.values, logits[found.ids]))
         worst = ((logits - estimates) / margins)[best].max() * STANDARD_ERRORS

@@ -101,9 +101,7 @@ class Head:
         screener = self.screener
         if not screener or 2 * k + len(touched) > self._limit:
             return None
-        if not self._has_estimates:
-            hidden, self._has_estimates = self._hidden[: self._count], True
-            screener.take(_rounded(hidden, self._group) if self._group else hidden)
+        self.estimate(screener)
         if not screener.is_finite(row):
             return None
         screener.exclude(row, touched)
@@ -122,6 +120,12 @@ class Head:
             ids, logits = np.concatenate([ids, others]), np.concatenate([logits, self._exact_logits(others)])
         order = ids.argsort()
         return Logits(ids[order], check_finite(logits[order])) if len(ids) else None
+
+    def estimate(self, screener: Screener) -> None:
+        """Run the first stage for all hidden states, once."""
+        if not self._has_estimates:
+            hidden, self._has_estimates = self._hidden[: self._count], True
+            screener.take(_rounded(hidden, self._group) if self._group else hidden)
 
     def _exact_logits(self, ids: np.ndarray) -> np.ndarray:
         picks, places = ids, self._ids[: len(ids)]
