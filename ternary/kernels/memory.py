@@ -45,3 +45,8 @@ def rows(count: int, width: int) -> np.ndarray:
 
 def address(array: np.ndarray) -> int:
     return array.ctypes.data
+
+
+def addresses(array: np.ndarray) -> range:
+    """Of each of its rows."""
+    return range(start := address(array), start + len(array) * array.strides[0], array.strides[0])

@@ -5,8 +5,6 @@ import ctypes
 import sys
 import threading
 
-import numpy as np
-
 from ternary.kernels import loader, memory, records
 from ternary.kernels.isa import Isa
 
@@ -65,8 +63,9 @@ class Pool:
         """All that kernels have read so far of the matrices that are stored in lines."""
         return sum(int(thread.record["picked_bytes"][0]) for thread in (self._leader, *self._workers))
 
-    def run(self, steps: np.ndarray) -> None:
-        self._steps[0], self._step_count[0] = memory.address(steps), len(steps)
+    def run(self, steps: range) -> None:
+        """By their addresses, since asking an array for its own is slow once the weights have emptied the caches."""
+        self._steps[0], self._step_count[0] = steps.start, len(steps)
         for worker in self._workers:
             worker.wake()
         self._enter(self._leader)

@@ -34,7 +34,7 @@ class Program:
         self.calls: list[Call] = []
         self.scratch: dict[Hashable, np.ndarray] = {}  # buffers that steps share
         self._recorded: list[np.ndarray] = []
-        self._steps = np.empty(0, records.STEP)
+        self._steps, self._addresses = np.empty(0, records.STEP), range(0)
         self._tokens = 0  # what the steps are set up for
         self._tests: dict[IsMany, None] = {}
         self._schedules: dict[tuple[bool, ...], np.ndarray] = {}
@@ -64,7 +64,7 @@ class Program:
         steps = self.steps
         if tokens != self._tokens:
             steps["schedule"], steps["tokens"], self._tokens = self.schedule(tokens), tokens, tokens
-        self.pool.run(steps[start:stop])
+        self.pool.run(self._addresses[start:stop])
 
     def schedule(self, tokens: int) -> np.ndarray:
         """Each step's `records.SCHEDULE` for this many tokens. Kernels are compiled if they have to be."""
@@ -86,6 +86,7 @@ class Program:
             data = memory.zeros(len(self._recorded) * records.STEP.itemsize)
             np.concatenate([step.view(np.uint8) for step in self._recorded], out=data)
             self._steps = data.view(records.STEP)
+            self._addresses = memory.addresses(self._steps)
         return self._steps
 
     def _new_schedule(self, names: Sequence[str | None], alone: bool) -> np.ndarray:

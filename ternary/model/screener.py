@@ -47,7 +47,7 @@ class Screener:
             found_count=self._count,
             **dict.fromkeys(["estimates", "stripes", "level", "share", "rest_squared"]),
         )
-        self._arguments, self._addresses = self._sift.last_arguments(), list(map(memory.address, self._estimates))
+        self._arguments, self._addresses = self._sift.last_arguments(), memory.addresses(self._estimates)
 
     def compile(self) -> None:
         for program in (self._estimate, self._sift):

@@ -31,6 +31,7 @@ _MOST_TOKENS = 12
 _TILE_TOTALS = _MOST_TOKENS * _TOTALS_BYTES
 _PREFETCH_BLOCKS = 3
 _PREFETCH_PIECE = 192  # for each batch, so that a block and its scales are covered
+_NARROW_BLOCKS = 4  # a tile of no more is too short a stream for the processor to follow
 
 _scratch = Scratch()
 _TOTALS = _scratch.take(_TILES * _TILE_TOTALS)  # [tile][token][row]
@@ -79,9 +80,12 @@ def _batches(layout: Layout) -> int:
 
 
 def _block_sums(
-    e: Emitter, layout: Layout, tiles: list[Value], tables: list[Value], ahead: Value
+    e: Emitter, layout: Layout, tiles: list[Value], tables: list[Value], ahead: list[Value], stride: Value
 ) -> dict[tuple[int, int], list[Value]]:
-    """By tile and token, for each panel: int16 sums for its rows over the block's first half, then over its second."""
+    """By tile and token, for each panel: int16 sums for its rows over the block's first half, then over its second.
+
+    With each batch it prefetches a piece at each address `ahead`, and these then move on by `stride`.
+    """
     cells = list(itertools.product(range(len(tiles)), range(len(tables))))
     sums = {cell: [Variable(e.full(I16, 0)) for _ in range(2)] for cell in cells}
 
@@ -99,8 +103,8 @@ def _block_sums(
                 total.value += joined
 
     for batch in e.range(_batches(layout)):
-        for codes in tiles:
-            e.prefetch(codes + ahead + batch * _PREFETCH_PIECE, _PREFETCH_PIECE, 0 if e.isa.read_once_hint else 1)
+        for address in ahead:
+            e.prefetch(address + batch * stride, _PREFETCH_PIECE, 0 if e.isa.read_once_hint else 1)
         add(batch * TRIPLES, [unpack_triples(e, codes, batch) for codes in tiles])
     if not layout.sparse_quads:
         add(BATCHES * TRIPLES, [((nibbles, None) for nibbles in unpack_pairs(e, codes)) for codes in tiles])
@@ -124,11 +128,21 @@ def _add_to_totals(e: Emitter, layout: Layout, panels: list[Value], header: Valu
 def _block_product(layout: Layout, tiles: int, tokens: int) -> Any:
     @inline
     def multiply(
-        e: Emitter, a: Record, block: Value, other: Value, ahead: Value, tables: Value, entries: Value, out: Value
+        e: Emitter,
+        a: Record,
+        block: Value,
+        other: Value,
+        tables: Value,
+        entries: Value,
+        out: Value,
+        ahead: Value,
+        apart: Value,
+        stride: Value,
     ) -> None:
-        """`other` is the second tile's block."""
+        """`other` is the second tile's block, and its prefetches are `apart` from the first's."""
         blocks, own_tables = [block, other][:tiles], [tables + token * _BLOCK_TABLES for token in range(tokens)]
-        sums = _block_sums(e, layout, [header + layout.header_bytes for header in blocks], own_tables, ahead)
+        codes = [header + layout.header_bytes for header in blocks]
+        sums = _block_sums(e, layout, codes, own_tables, [ahead, ahead + apart][:tiles], stride)
         for (tile, token), panels in sums.items():
             where = out + tile * _TILE_TOTALS + token * _TOTALS_BYTES
             _add_to_totals(e, layout, panels, blocks[tile], entries + token * a.input_stride, where)
@@ -150,7 +164,11 @@ def build(isa: Isa, layout: Layout) -> Kernel:
     entry_bytes = TERNARY_BLOCK // (layout.segment or TERNARY_BLOCK) * SEGMENT.itemsize
 
     @inline
-    def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens: Value) -> None:
+    def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens: Value, tile: Value) -> None:
+        """Meanwhile the first weights arrive."""
+        tile_bytes = (a.columns + TERNARY_BLOCK - 1) // TERNARY_BLOCK * block_bytes
+        for number in range(_TILES):
+            e.prefetch(a.weights + (tile + number) * tile_bytes, block_bytes)
         _build_tables(e, layout, a, work, activations, tokens)
 
     @inline
@@ -167,27 +185,31 @@ def build(isa: Isa, layout: Layout) -> Kernel:
             tile_count, tokens = least(_TILES, tiles - first_tile), least(most_tokens, a.tokens - first_token)
             rows = activations + first_token * a.input_stride
             if built != first_token:
-                build_tables(a, thread.work, rows, tokens)
+                build_tables(a, thread.work, rows, tokens, first_tile)
                 built = first_token
             clear_totals(totals, tokens)
             for block in range(blocks):
                 first = a.weights + (first_tile * blocks + block) * block_bytes
                 last = first + (tile_count - 1) * blocks * block_bytes
-                # Each tile is a stream, which goes on in the next part's tile.
-                ahead = (_PREFETCH_BLOCKS + (blocks if block + _PREFETCH_BLOCKS >= blocks else 0)) * block_bytes
+                if blocks <= _NARROW_BLOCKS:  # all tiles are one stream
+                    lead, apart, stride = block + _TILES * _NARROW_BLOCKS, _PREFETCH_PIECE, _TILES * _PREFETCH_PIECE
+                else:  # each tile is a stream, which goes on in the next part's tile
+                    lead = _PREFETCH_BLOCKS + (blocks if block + _PREFETCH_BLOCKS >= blocks else 0)
+                    apart, stride = blocks * block_bytes, _PREFETCH_PIECE
+                ahead = first + lead * block_bytes
                 token = 0
                 while token < tokens:
                     tables = thread.work + _TABLES + (block * tokens + token) * _BLOCK_TABLES
                     entries = rows + token * a.input_stride + a.segments + block * entry_bytes
                     out, count = totals + token * _TOTALS_BYTES, 4 if tokens - token >= 4 else least(2, tokens - token)
                     if count == 1:
-                        one(a, first, last, ahead, tables, entries, out)
+                        one(a, first, last, tables, entries, out, ahead, apart, stride)
                     for tile in range(0 if count == 1 else tile_count):
-                        weights = last if tile else first
+                        weights, sums, later = last if tile else first, out + tile * _TILE_TOTALS, ahead + tile * apart
                         if count == 2:
-                            two(a, weights, 0, ahead, tables, entries, out + tile * _TILE_TOTALS)
+                            two(a, weights, 0, tables, entries, sums, later, 0, stride)
                         else:
-                            four(a, weights, 0, ahead, tables, entries, out + tile * _TILE_TOTALS)
+                            four(a, weights, 0, tables, entries, sums, later, 0, stride)
                     token += count
             for tile in range(tile_count):
                 for token in range(tokens):
