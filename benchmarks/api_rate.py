@@ -1,9 +1,9 @@
 """Print the tokens a second of one call of the Python API. Any version of ternary can run this file.
 
-python api_rate.py MODEL.gguf THREADS PROMPT_TOKENS NEW_TOKENS SEQUENCES [OPTIONS_AS_JSON]
+python api_rate.py MODEL.gguf THREADS PROMPT_TOKENS NEW_TOKENS SEQUENCES [OPTIONS_AS_A_DICT]
 """
 
-import json
+import ast
 import random
 import sys
 
@@ -16,7 +16,7 @@ _WARM_UP_TOKENS = 40  # enough to need the kernels for many tokens
 
 def main() -> None:
     threads, prompt, generated, sequences = map(int, sys.argv[2:6])
-    rng, options = random.Random(0), OPTIONS | json.loads(sys.argv[6] if sys.argv[6:] else "{}")
+    rng, options = random.Random(0), OPTIONS | ast.literal_eval(sys.argv[6] if sys.argv[6:] else "{}")
     with LLM(sys.argv[1], threads) as llm:
 
         def run(length: int, new_tokens: int) -> list:

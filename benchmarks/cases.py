@@ -54,11 +54,15 @@ def _rows(case: Case, rounds: int) -> Iterator[str]:
         side()
     ours, *others = zip(*([side() for side in sides] for _ in range(rounds)), strict=True)
     if not others:
-        yield f"| {case.name} | {statistics.median(ours):.3g} {case.unit} {_range(ours, '.3g')} | | |"
+        yield f"| {case.name} | {summary(ours, f' {case.unit}')} | | |"
     for name, theirs in zip(case.others, others, strict=True):
         ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
         figures = f"{statistics.median(ours):.3g} {case.unit} | {name} {statistics.median(theirs):.3g}"
         yield f"| {case.name} | {figures} | **{statistics.median(ratios):.2f}** {_range(ratios, '.2f')} |"
+
+
+def summary(values: Sequence[float], unit: str = "") -> str:
+    return f"{statistics.median(values):.3g}{unit} {_range(values, '.3g')}"
 
 
 def _range(values: Sequence[float], format: str) -> str:

@@ -69,7 +69,7 @@ class Engine:
 
     def api_rate(self, model: Path, prompt: int, generated: int, sequences: int = 1, **options: object) -> float:
         script, sizes = Path(__file__).with_name("api_rate.py"), (self.threads, prompt, generated, sequences)
-        text = output_of(*self._interpreter, script, model, *sizes, json.dumps(options), environment=self.environment)
+        text = output_of(*self._interpreter, script, model, *sizes, options, environment=self.environment)
         return float(text.split()[0])
 
     def launch(self, model: Path, prompt: str = PROMPT, tokens: int = 1) -> tuple[float, float]:

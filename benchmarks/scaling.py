@@ -5,7 +5,6 @@ python -m benchmarks.scaling MODEL.gguf [--prompt TEXT]
 
 import argparse
 import contextlib
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.api_rate import OPTIONS
+from benchmarks.cases import summary
 from benchmarks.engines import PROMPT
 from ggufio import Codes
 from ternary import LLM
@@ -29,12 +29,8 @@ _TOKENS, _ROUNDS = 128, 7
 _SIDE, _PROMPT_TOKENS = 2560, 256
 
 
-def summary(values: list[float], unit: str = "") -> str:
-    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g}-{max(values):.3g})"
-
-
 @contextlib.contextmanager
-def watching(llm: LLM, run: Callable[[np.ndarray], None]) -> Iterator[None]:
+def watching(llm: LLM, run: Callable[[range], None]) -> Iterator[None]:
     with mock.patch.object(llm.loaded.engine().pool, "run", run):
         yield
 
@@ -47,7 +43,7 @@ def generate(llm: LLM, prompt: str, seed: int) -> None:
 def milliseconds_in_python(llm: LLM, prompt: str, seed: int) -> float:
     pool, moments = llm.loaded.engine().pool, []
 
-    def run(steps: np.ndarray) -> None:
+    def run(steps: range) -> None:
         moments.append(time.perf_counter())
         Pool.run(pool, steps)
         moments.append(time.perf_counter())
@@ -64,7 +60,7 @@ def milliseconds_repeated(llm: LLM) -> float:
     chosen = [call.kernel == "quantize" for call in program.calls]
     copy = program.steps.view(np.uint8).reshape(len(program), -1)[chosen].ravel().view(program.steps.dtype)
     started = time.perf_counter()
-    engine.pool.run(copy)
+    engine.pool.run(memory.addresses(copy))
     return 1e3 * (time.perf_counter() - started)
 
 
@@ -89,7 +85,7 @@ def shares_skipped(llm: LLM, prompt: str) -> dict[str, float]:
     engine, read = llm.loaded.engine(), Counter[str]()
     pool, program = engine.pool, engine.model.program
 
-    def run(steps: np.ndarray) -> None:
+    def run(steps: range) -> None:
         if len(steps) != len(program):
             return Pool.run(pool, steps)
         for index, call in enumerate(program.calls):
