@@ -57,7 +57,7 @@ class Isa:
         return "avx512vbmi" in self.features
 
 
-_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX2 = ("avx2", "fma", "f16c", "bmi2", "popcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 # Best first. A name stands for the first of its variants that the CPU has.

@@ -1,5 +1,6 @@
 """Packed weights times int8 activations by dot-product instructions: any layout, and the fastest for few tokens."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,16 +13,18 @@ from ternary.kernels.source.record import Record
 from ternary.kernels.source.unpacking import unpack_step
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
-from ternary.kernels.source.work import Kernel, claim_neighbour, least
+from ternary.kernels.source.work import Kernel, claim_neighbour, extend_claim, least
 
-_PREFETCH_BYTES = 6144
+_PREFETCH_BYTES = 6144  # for all streams together
+_STREAMS = 2  # for a lone token: a core fetches far-apart streams faster than one
 _TOKEN_BLOCK = 64  # their activations stay in the cache while the rows pass
 
 
-def _tile_product(layout: Layout, tokens: int) -> Any:
+def _tile_product(layout: Layout, tokens: int, tiles: int = 1) -> Any:
     isa, group = layout.isa, layout.group
-    cells = [(token, panel) for token in range(tokens) for panel in range(isa.panels)]
-    chains = 2 if tokens == 1 and isa.has_dot else 1  # enough independent sums to hide the instruction's latency
+    # Panels count on from one tile to the next.
+    cells = list(itertools.product(range(tokens), range(tiles * isa.panels)))
+    chains = 2 if tokens * tiles == 1 and isa.has_dot else 1  # enough independent sums to hide the latency
     level = 0 if tokens < TOKEN_TILE and isa.read_once_hint else 1
     step_bytes, step_columns = layout.step_words * layout.word_bytes, 4 * layout.step_quads
     # A stretch is the fewest whole steps that are also whole segments. Steps in which a segment ends are unrolled.
@@ -31,11 +34,19 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
     inner_ends = {end // step_columns: end for end in range(segment, stretch, segment)}
 
     @inline
-    def multiply(e: Emitter, a: Record, weights: Value, activations: Value, out: Value) -> None:
+    def multiply(e: Emitter, a: Record, weights: Value, apart: Value, activations: Value, out: Value) -> None:
+        """The tiles are `apart` in bytes."""
         rows = [activations + token * a.input_stride for token in range(tokens)]
         segments = a.segments
         sums = {cell: [ByteSum(e, layout.levels) for _ in range(chains)] for cell in cells}
         totals = {cell: Variable(e.full(F32, 0)) for cell in cells}
+
+        def in_panel(address: Value, panel: int, size: int) -> Value:
+            return address + apart * (panel // isa.panels) + panel % isa.panels * size
+
+        def prefetch(address: Value, size: int) -> None:
+            for tile in range(tiles):
+                e.prefetch(address + apart * tile + _PREFETCH_BYTES // tiles, size, level)
 
         def whole_sum(cell: tuple[int, int]) -> Value:
             return sum((chain.total() for chain in sums[cell][1:]), sums[cell][0].total())
@@ -49,22 +60,20 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
         def close_segment(index: Value, header: Value, column_in_block: Value) -> None:
             scales = header + column_in_block // group * layout.scale_bytes
             for (token, panel), total in totals.items():
-                entry, panel_scales = (
-                    segment_at(e, rows[token] + segments, index),
-                    panel * layout.scale_bytes // isa.panels,
-                )
-                total.value = add_group(e, layout, total.value, whole_sum((token, panel)), scales + panel_scales, entry)
+                entry = segment_at(e, rows[token] + segments, index)
+                own = in_panel(scales, panel, layout.scale_bytes // isa.panels)
+                total.value = add_group(e, layout, total.value, whole_sum((token, panel)), own, entry)
 
         def step_quads(words: Value, column: Value) -> Iterator[int]:
             """Adds one step's products, and gives way before each quad."""
-            e.prefetch(words + _PREFETCH_BYTES, 0 if layout.expanded else step_bytes, level)
-            panels = [unpack_step(e, layout, words + panel * isa.vector_bytes) for panel in range(isa.panels)]
+            prefetch(words, 0 if layout.expanded else step_bytes)
+            panels = [unpack_step(e, layout, in_panel(words, n, isa.vector_bytes)) for n in range(tiles * isa.panels)]
             for quad, codes in enumerate(zip(*panels, strict=True)):
                 yield quad
                 for token, row in enumerate(rows):
                     four = e.broadcast(I32, row + column + 4 * quad).view(I8)
-                    for panel in range(isa.panels):
-                        sums[token, panel][quad % chains].add(codes[panel], four)
+                    for panel, own in enumerate(codes):
+                        sums[token, panel][quad % chains].add(own, four)
 
         def add_stretch(block: Value, number: Value) -> None:
             header, start = weights + block * layout.block_bytes, number * stretch
@@ -86,7 +95,7 @@ def _tile_product(layout: Layout, tokens: int) -> Any:
                 close_segment(index, header, start + (stretch - segment))
 
         for block in e.range((a.columns + layout.block - 1) // layout.block):
-            e.prefetch(weights + block * layout.block_bytes + _PREFETCH_BYTES, layout.header_bytes, level)
+            prefetch(weights + block * layout.block_bytes, layout.header_bytes)
             for number in e.range(layout.block // stretch):
                 add_stretch(block, number)
             for cell in cells:
@@ -126,6 +135,7 @@ def build(isa: Isa, layout: Layout) -> Kernel:
 def dot_kernel(layout: Layout, block_bytes: int, fetch_tile: Any) -> Kernel:
     """`fetch_tile` takes a stored tile, whose blocks have `block_bytes`, and gives its address in `layout`."""
     one, two, four = (_tile_product(layout, tokens) for tokens in (1, 2, TOKEN_TILE))
+    in_streams, streams = not layout.expanded, _tile_product(layout, 1, _STREAMS)
     tile_rows, block, word_bytes = layout.isa.tile, layout.block, layout.word_bytes
 
     @inline
@@ -139,17 +149,27 @@ def dot_kernel(layout: Layout, block_bytes: int, fetch_tile: Any) -> Kernel:
         items = tiles * ((a.tokens + _TOKEN_BLOCK - 1) // _TOKEN_BLOCK)
         while claim_neighbour(thread, items):
             item = thread.item
+            apart = (thread.stop - item) // _STREAMS
+            if in_streams and apart > 0 and a.tokens == 1 and a.picks == 0:
+                stop = extend_claim(thread, item + apart * _STREAMS)
+                for first in range(item, item + apart):
+                    for tile in range(first, stop, apart):
+                        prefetch_tile_output(a, tile)
+                    streams(a, a.weights + first * tile_bytes, apart * tile_bytes, activations, thread.work)
+                    for index in range(_STREAMS):
+                        write(a, thread.work + index * word_bytes, activations, 0, first + index * apart)
+                continue
             tile, start = item % tiles, item // tiles * _TOKEN_BLOCK
             weights = fetch_tile(a, a.weights + source_tile(a, tile) * tile_bytes, thread.work)
             prefetch_tile_output(a, tile)
             for first in range(start, least(start + _TOKEN_BLOCK, a.tokens), TOKEN_TILE):
                 count, rows = least(TOKEN_TILE, a.tokens - first), activations + first * a.input_stride
                 if count == 1:
-                    one(a, weights, rows, thread.work)
+                    one(a, weights, 0, rows, thread.work)
                 elif count == 2:
-                    two(a, weights, rows, thread.work)
+                    two(a, weights, 0, rows, thread.work)
                 else:
-                    four(a, weights, rows, thread.work)
+                    four(a, weights, 0, rows, thread.work)
                 for index in range(count):
                     write(a, thread.work + index * word_bytes, activations, first + index, tile)
 

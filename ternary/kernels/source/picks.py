@@ -1,6 +1,6 @@
 """What the kernels that skip lines share: listing the lines that are needed, and multiplying picked rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ternary.kernels.lines import PIECE, LineLayout
 from ternary.kernels.source.record import Record
@@ -8,9 +8,8 @@ from ternary.kernels.source.unpacking import unpack_digits
 from ternary.kernels.source.values import I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 
-_ROWS = 4  # they share the loading of activations
-_AHEAD = 8  # rows between a prefetch and its use
-PADDING_BYTES = 512  # that a list needs after its last entry
+_ROWS = 6  # they share the loading of activations
+PADDING_BYTES = 128  # that a list needs after its last entry
 
 
 class Picks:
@@ -25,31 +24,43 @@ class Picks:
     def __getitem__(self, index: Value) -> Value:
         return self._e.scalar(I32, self.at(index)).to(I64)
 
-    def extend(self, lines: Value, wanted: Value) -> None:
-        """By the wanted lanes of a vector."""
-        kept, count = self._e.compress(lines, wanted)
-        self._e.store(self.at(self.count.value), kept)
+    def extend(self, first: Value, wanted: Value) -> None:
+        """By those of the lines from `first` whose lanes are wanted."""
+        lanes, count = self._e.wanted_lanes(wanted)
+        self._e.store(self.at(self.count.value), lanes + first.to(I32))
         self.count.value += count
 
-    def repeat_last(self, count: int) -> None:
-        """Past the end, so that loops need no bounds."""
+    def in_streams(self, streams: int) -> Iterator[list[Value]]:
+        """A loop over places in the list, one from each part of it, since far-apart lines are fetched faster.
+
+        The last pick is repeated past the end, so that these places and those after them need no bounds.
+        """
         e, end = self._e, self.count.value
-        last = e.broadcast(I32, self.at((end - 1).at_least(0)))
-        for start in range(0, count, e.isa.lanes):
+        last, length = e.broadcast(I32, self.at((end - 1).at_least(0))), (end + (streams - 1)) // streams
+        for start in range(0, streams, e.isa.lanes):
             e.store(self.at(end + start), last)
-
-
-def prefetch_lines(e: Emitter, tokens: Value, addresses: list[Value]) -> None:
-    """A lone token reads a line once, so it need not push anything out of the outer caches."""
-    once = (tokens if e.isa.read_once_hint else e.constant(I64, 0)).equals(1)
-    for level, condition in enumerate([once, once.equals(False)]):
-        with e.when(condition):
-            for address in addresses:
-                e.prefetch(address, level=level)
+        for index in e.range(length):
+            yield [index + length * stream for stream in range(streams)]
 
 
 def pieces_in(layout: LineLayout, length: Value) -> Value:
     return (length + (layout.piece_weights - 1)) // layout.piece_weights
+
+
+def line_offsets(
+    e: Emitter, layout: LineLayout, line_bytes: Value, upcoming: list[Value], sums: list[ByteSum], level: int
+) -> Iterator[Value]:
+    """A loop over a line's vectors. It prefetches the `upcoming` lines, and widens the sums in time."""
+    size, pieces = e.isa.vector_bytes, line_bytes // PIECE
+    stretch = ByteSum.capacity(layout.levels) // (layout.piece_weights // size)
+    for number in e.range((pieces + stretch - 1) // stretch):
+        for index in e.range((pieces - number * stretch).at_most(stretch)):
+            start = (number * stretch + index) * PIECE
+            for line in upcoming:
+                e.prefetch(line + start, level=level)
+            yield from (start + step for step in range(0, PIECE, size))
+        for total in sums:
+            total.widen()
 
 
 def multiply_rows(
@@ -63,30 +74,16 @@ def multiply_rows(
     take: Callable[[Value, Value, Value], None],
 ) -> None:
     """Gives `take` each pick's place in the list, its row and its sum over codes. The last pick may come again."""
-    pieces, size, count, tokens = pieces_in(layout, a.columns), e.isa.vector_bytes, picks.count.value, a.tokens
-    line_bytes, stretch = pieces * PIECE, ByteSum.capacity(layout.levels) // (layout.piece_weights // size)
+    size, count, line_bytes = e.isa.vector_bytes, picks.count.value, pieces_in(layout, a.columns) * PIECE
     thread.picked_bytes += count * line_bytes
-    picks.repeat_last(_ROWS + _AHEAD)
-    for index in e.range(count.at_most(_AHEAD)):
-        for piece in e.range(pieces):
-            prefetch_lines(e, tokens, [weights + picks[index] * line_bytes + piece * PIECE])
-    for group in e.range((count + _ROWS - 1) // _ROWS):
-        rows = [picks[group * _ROWS + slot] for slot in range(_ROWS)]
-        lines = [weights + row * line_bytes for row in rows]
-        upcoming = [weights + picks[group * _ROWS + _AHEAD + slot] * line_bytes for slot in range(_ROWS)]
+    for places in picks.in_streams(_ROWS):
+        rows = [picks[place] for place in places]
+        lines, upcoming = ([weights + picks[place + step] * line_bytes for place in places] for step in range(2))
         sums = [ByteSum(e, layout.levels) for _ in rows]
-        for number in e.range((pieces + stretch - 1) // stretch):
-            for index in e.range((pieces - number * stretch).at_most(stretch)):
-                start = (number * stretch + index) * PIECE
-                prefetch_lines(e, tokens, [line + start for line in upcoming])
-                for offset in (start + step for step in range(0, PIECE, size)):
-                    inputs = [e.load(I8, activations + offset * layout.digits + n * size) for n in range(layout.digits)]
-                    for total, line in zip(sums, lines, strict=True):
-                        for codes, x in zip(
-                            unpack_digits(e, layout.base3, e.load(I8, line + offset)), inputs, strict=True
-                        ):
-                            total.add(codes, x)
-            for total in sums:
-                total.widen()
-        for slot, (row, total) in enumerate(zip(rows, sums, strict=True)):
-            take(group * _ROWS + slot, row, total.total().reduce())
+        for offset in line_offsets(e, layout, line_bytes, upcoming, sums, e.read_once):
+            inputs = [e.load(I8, activations + offset * layout.digits + n * size) for n in range(layout.digits)]
+            for total, line in zip(sums, lines, strict=True):
+                for codes, x in zip(unpack_digits(e, layout.base3, e.load(I8, line + offset)), inputs, strict=True):
+                    total.add(codes, x)
+        for place, row, total in zip(places, rows, sums, strict=True):
+            take(place, row, total.total().reduce())

@@ -19,7 +19,7 @@ from ternary.kernels.source.record import Record
 from ternary.kernels.source.unpacking import unpack_pairs, unpack_triples
 from ternary.kernels.source.values import F32, I8, I16, I32, Value, Variable
 from ternary.kernels.source.vector import Emitter
-from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, least
+from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, extend_claim, least
 from ternary.kernels.triples import BATCHES, HALF, PAIRS, TRIPLES, VECTOR
 
 _RADIX = 31
@@ -29,9 +29,8 @@ _TILES = 2  # they share the loading of tables
 _TOTALS_BYTES = 4 * triples.ROWS
 _MOST_TOKENS = 12
 _TILE_TOTALS = _MOST_TOKENS * _TOTALS_BYTES
-_PREFETCH_BLOCKS = 3
+_PREFETCH_BYTES = 1728
 _PREFETCH_PIECE = 192  # for each batch, so that a block and its scales are covered
-_NARROW_BLOCKS = 4  # a tile of no more is too short a stream for the processor to follow
 
 _scratch = Scratch()
 _TOTALS = _scratch.take(_TILES * _TILE_TOTALS)  # [tile][token][row]
@@ -80,12 +79,9 @@ def _batches(layout: Layout) -> int:
 
 
 def _block_sums(
-    e: Emitter, layout: Layout, tiles: list[Value], tables: list[Value], ahead: list[Value], stride: Value
+    e: Emitter, layout: Layout, tiles: list[Value], tables: list[Value]
 ) -> dict[tuple[int, int], list[Value]]:
-    """By tile and token, for each panel: int16 sums for its rows over the block's first half, then over its second.
-
-    With each batch it prefetches a piece at each address `ahead`, and these then move on by `stride`.
-    """
+    """By tile and token, for each panel: int16 sums for its rows over the block's first half, then over its second."""
     cells = list(itertools.product(range(len(tiles)), range(len(tables))))
     sums = {cell: [Variable(e.full(I16, 0)) for _ in range(2)] for cell in cells}
 
@@ -103,8 +99,8 @@ def _block_sums(
                 total.value += joined
 
     for batch in e.range(_batches(layout)):
-        for address in ahead:
-            e.prefetch(address + batch * stride, _PREFETCH_PIECE, 0 if e.isa.read_once_hint else 1)
+        for codes in tiles:
+            e.prefetch(codes + batch * _PREFETCH_PIECE + _PREFETCH_BYTES, _PREFETCH_PIECE, e.read_once)
         add(batch * TRIPLES, [unpack_triples(e, codes, batch) for codes in tiles])
     if not layout.sparse_quads:
         add(BATCHES * TRIPLES, [((nibbles, None) for nibbles in unpack_pairs(e, codes)) for codes in tiles])
@@ -127,22 +123,10 @@ def _add_to_totals(e: Emitter, layout: Layout, panels: list[Value], header: Valu
 
 def _block_product(layout: Layout, tiles: int, tokens: int) -> Any:
     @inline
-    def multiply(
-        e: Emitter,
-        a: Record,
-        block: Value,
-        other: Value,
-        tables: Value,
-        entries: Value,
-        out: Value,
-        ahead: Value,
-        apart: Value,
-        stride: Value,
-    ) -> None:
-        """`other` is the second tile's block, and its prefetches are `apart` from the first's."""
+    def multiply(e: Emitter, a: Record, block: Value, other: Value, tables: Value, entries: Value, out: Value) -> None:
+        """`other` is the second tile's block."""
         blocks, own_tables = [block, other][:tiles], [tables + token * _BLOCK_TABLES for token in range(tokens)]
-        codes = [header + layout.header_bytes for header in blocks]
-        sums = _block_sums(e, layout, codes, own_tables, [ahead, ahead + apart][:tiles], stride)
+        sums = _block_sums(e, layout, [header + layout.header_bytes for header in blocks], own_tables)
         for (tile, token), panels in sums.items():
             where = out + tile * _TILE_TOTALS + token * _TOTALS_BYTES
             _add_to_totals(e, layout, panels, blocks[tile], entries + token * a.input_stride, where)
@@ -164,12 +148,12 @@ def build(isa: Isa, layout: Layout) -> Kernel:
     entry_bytes = TERNARY_BLOCK // (layout.segment or TERNARY_BLOCK) * SEGMENT.itemsize
 
     @inline
-    def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens: Value, tile: Value) -> None:
-        """Meanwhile the first weights arrive."""
-        tile_bytes = (a.columns + TERNARY_BLOCK - 1) // TERNARY_BLOCK * block_bytes
-        for number in range(_TILES):
-            e.prefetch(a.weights + (tile + number) * tile_bytes, block_bytes)
+    def build_tables(e: Emitter, a: Record, work: Value, activations: Value, tokens: Value) -> None:
         _build_tables(e, layout, a, work, activations, tokens)
+
+    @inline
+    def start_stream(e: Emitter, weights: Value) -> None:
+        e.prefetch(weights, _PREFETCH_BYTES, e.read_once)
 
     @inline
     def write(e: Emitter, a: Record, totals: Value, activations: Value, token: Value, tile: Value) -> None:
@@ -181,39 +165,37 @@ def build(isa: Isa, layout: Layout) -> Kernel:
         most_tokens = least(_MOST_TOKENS, _TABLE_ROOM // (blocks * _BLOCK_TABLES))
         row_parts, built = (tiles + _TILES - 1) // _TILES, -1
         while claim_neighbour(thread, row_parts * ((a.tokens + most_tokens - 1) // most_tokens)):
-            first_tile, first_token = thread.item % row_parts * _TILES, thread.item // row_parts * most_tokens
-            tile_count, tokens = least(_TILES, tiles - first_tile), least(most_tokens, a.tokens - first_token)
+            start, group = thread.item % row_parts * _TILES, thread.item // row_parts
+            apart = extend_claim(thread, (group + 1) * row_parts) - thread.item  # each half of the run is a stream
+            first_token, tokens = group * most_tokens, least(most_tokens, a.tokens - group * most_tokens)
             rows = activations + first_token * a.input_stride
-            if built != first_token:
-                build_tables(a, thread.work, rows, tokens, first_tile)
-                built = first_token
-            clear_totals(totals, tokens)
-            for block in range(blocks):
-                first = a.weights + (first_tile * blocks + block) * block_bytes
-                last = first + (tile_count - 1) * blocks * block_bytes
-                if blocks <= _NARROW_BLOCKS:  # all tiles are one stream
-                    lead, apart, stride = block + _TILES * _NARROW_BLOCKS, _PREFETCH_PIECE, _TILES * _PREFETCH_PIECE
-                else:  # each tile is a stream, which goes on in the next part's tile
-                    lead = _PREFETCH_BLOCKS + (blocks if block + _PREFETCH_BLOCKS >= blocks else 0)
-                    apart, stride = blocks * block_bytes, _PREFETCH_PIECE
-                ahead = first + lead * block_bytes
-                token = 0
-                while token < tokens:
-                    tables = thread.work + _TABLES + (block * tokens + token) * _BLOCK_TABLES
-                    entries = rows + token * a.input_stride + a.segments + block * entry_bytes
-                    out, count = totals + token * _TOTALS_BYTES, 4 if tokens - token >= 4 else least(2, tokens - token)
-                    if count == 1:
-                        one(a, first, last, tables, entries, out, ahead, apart, stride)
-                    for tile in range(0 if count == 1 else tile_count):
-                        weights, sums, later = last if tile else first, out + tile * _TILE_TOTALS, ahead + tile * apart
-                        if count == 2:
-                            two(a, weights, 0, tables, entries, sums, later, 0, stride)
-                        else:
-                            four(a, weights, 0, tables, entries, sums, later, 0, stride)
-                    token += count
-            for tile in range(tile_count):
-                for token in range(tokens):
-                    own = totals + tile * _TILE_TOTALS + token * _TOTALS_BYTES
-                    write(a, own, activations, first_token + token, first_tile + tile)
+            for half in range(_TILES):
+                start_stream(a.weights + (start + half * apart) * blocks * block_bytes)
+            if built != group:
+                build_tables(a, thread.work, rows, tokens)
+                built = group
+            for first_tile in range(start, start + apart):
+                tile_count = _TILES if first_tile + apart < tiles else 1
+                clear_totals(totals, tokens)
+                for block in range(blocks):
+                    first = a.weights + (first_tile * blocks + block) * block_bytes
+                    last, token = first + (tile_count - 1) * apart * blocks * block_bytes, 0
+                    while token < tokens:
+                        tables = thread.work + _TABLES + (block * tokens + token) * _BLOCK_TABLES
+                        entries = rows + token * a.input_stride + a.segments + block * entry_bytes
+                        out = totals + token * _TOTALS_BYTES
+                        count = 4 if tokens - token >= 4 else least(2, tokens - token)
+                        if count == 1:
+                            one(a, first, last, tables, entries, out)
+                        for tile in range(0 if count == 1 else tile_count):
+                            if count == 2:
+                                two(a, last if tile else first, 0, tables, entries, out + tile * _TILE_TOTALS)
+                            else:
+                                four(a, last if tile else first, 0, tables, entries, out + tile * _TILE_TOTALS)
+                        token += count
+                for tile in range(tile_count):
+                    for token in range(tokens):
+                        own = totals + tile * _TILE_TOTALS + token * _TOTALS_BYTES
+                        write(a, own, activations, first_token + token, first_tile + tile * apart)
 
     return shuffle_tables

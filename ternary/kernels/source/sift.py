@@ -39,7 +39,7 @@ def _list_survivors(e: Emitter, a: Record, picks: Picks, first: Value, stop: Val
         row = first + index * e.isa.lanes
         estimate, centre, *margins = (e.load(F32, x + 4 * row) for x in (a.estimates, a.centre, variances, finest))
         rows = e.count_from(row)
-        picks.extend(rows, _may_reach(a, estimate + centre * a.share, *margins) & (rows < a.rows.to(I32)))
+        picks.extend(row, _may_reach(a, estimate + centre * a.share, *margins) & (rows < a.rows.to(I32)))
 
 
 def _list_peaks(e: Emitter, a: Record, picks: Picks, first: Value, stop: Value) -> None:
@@ -55,7 +55,9 @@ def _list_peaks(e: Emitter, a: Record, picks: Picks, first: Value, stop: Value) 
             )
             better = (logits > peaks.value) & (rows < a.rows.to(I32))
             peaks.value, best.value = better.choose(logits, peaks.value), better.choose(rows, best.value)
-        picks.extend(best.value, best.value >= 0)
+        for lane in range(e.isa.lanes):
+            e.store(picks.at(picks.count.value), best.value.lane(lane))
+            picks.count.value += (best.value.lane(lane) >= 0).choose(e.constant(I64, 1), 0)
 
 
 def _refine(e: Emitter, layout: LineLayout, a: Record, thread: Record, picks: Picks, stage: Record) -> None:

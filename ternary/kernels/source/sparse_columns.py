@@ -4,8 +4,6 @@ Threads share out the columns, and with many threads also slabs of the rows. Who
 the parts up, so no barrier is needed for that. The sums are integers, and so have the same bits in any order.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ternary.kernels.isa import Isa
@@ -13,7 +11,7 @@ from ternary.kernels.layout import word_layout
 from ternary.kernels.lines import PIECE, LineLayout
 from ternary.kernels.records import CACHE_LINE, MAX_WIDTH, PARTS_PER_THREAD
 from ternary.kernels.source.compiler import inline
-from ternary.kernels.source.picks import PADDING_BYTES, Picks, pieces_in, prefetch_lines
+from ternary.kernels.source.picks import PADDING_BYTES, Picks, pieces_in
 from ternary.kernels.source.products import write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.unpacking import unpack_digits
@@ -21,58 +19,56 @@ from ternary.kernels.source.values import I8, I32, I64, Value
 from ternary.kernels.source.vector import ByteSum, Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_item, least
 
-_QUADS = 20  # of picked columns, which are added up in registers while their next pieces are prefetched
-_BATCH = 4 * _QUADS
+_QUADS = 3  # of picked columns, which go through their lines together
 _THREADS_PER_SLAB = 4  # with more, the one that adds up their parts would keep the others waiting
 
 _scratch = Scratch()
 _PICKS = _scratch.take(4 * MAX_WIDTH + PADDING_BYTES)
-_VALUES = _scratch.take(MAX_WIDTH + 4)
+_RUNNING = _scratch.take(4 * (MAX_WIDTH + 5 * PIECE))
 
 
-def _list_columns(e: Emitter, work: Value, activations: Value, first: Value, stop: Value, line_bytes: Value) -> Picks:
-    """The offsets of the lines that are needed, with their activations at `_VALUES`."""
+def _list_columns(e: Emitter, work: Value, activations: Value, first: Value, stop: Value) -> Picks:
     picks, lanes = Picks(e, work + _PICKS), e.isa.lanes
     for index in e.range((stop - first) // lanes):
         column = first + index * lanes
-        picks.extend(e.count_from(column), (e.load(I8, activations + column, lanes).to(I32) & 255) > 0)
-    for index in e.range(picks.count.value):
-        column = picks[index]
-        e.store(work + _VALUES + index, e.scalar(I8, activations + column))
-        e.store(picks.at(index), (column * line_bytes).to(I32))
-    e.store(work + _VALUES + picks.count.value, e.constant(I32, 0))
-    picks.repeat_last(_BATCH + 4)
+        picks.extend(column, (e.load(I8, activations + column, lanes).to(I32) & 255) > 0)
     return picks
 
 
-def _add_piece(
+def _add_lines(
     e: Emitter,
     layout: LineLayout,
-    prefetch: Callable[[list[Value]], None],
-    weights: Value,
-    picks: Picks,
-    values: Value,
-    first: Value,
+    lines: list[Value],
+    upcoming: list[Value],
+    values: list[Value],
+    pieces: Value,
     out: Value,
 ) -> None:
-    """A batch of the picked columns' quads, for the rows in one piece of their lines. `prefetch` takes list places."""
-    quads = ((picks.count.value + 3) // 4 - first).at_most(_QUADS)
-    size, panels = e.isa.vector_bytes, e.isa.panels
-    sweeps = [(offset, panel) for offset in range(0, PIECE, size) for panel in range(0, 4, panels)]
-    for number, (offset, first_panel) in enumerate(sweeps):
-        sums = [[ByteSum(e, 3) for _ in range(layout.digits)] for _ in range(panels)]
-        for quad in e.range(quads):
-            index = (first + quad) * 4
-            prefetch([index + slot for slot in range(number, 4, len(sweeps))])
-            lines = [e.load(I8, weights + picks[index + slot] + offset) for slot in range(4)]
-            four = e.broadcast(I32, values + index).view(I8)
-            for totals, packed in zip(sums, e.interleave(lines, within_16_bytes=True)[first_panel:], strict=False):
-                for total, codes in zip(totals, unpack_digits(e, layout.base3, packed), strict=True):
-                    total.add(codes, four)
-        for panel, totals in enumerate(sums, first_panel):
-            for digit, total in enumerate(totals):
-                where = out + 4 * (offset * layout.digits + digit * size + panel * e.isa.lanes)
-                e.store(where, e.load(I32, where) + total.total())
+    """A batch of columns times their activations, onto sums that are suspended at `out`."""
+    size, starts = e.isa.vector_bytes, range(0, len(lines), 4)
+    words = [values[n] | values[n + 1] << 8 | values[n + 2] << 16 | values[n + 3] << 24 for n in starts]
+    fours = [word.spread(e.isa.lanes).view(I8) for word in words]
+    for piece in e.range(pieces):
+        for line in upcoming:
+            e.prefetch(line + piece * PIECE, level=e.read_once)
+        for offset in (piece * PIECE + step for step in range(0, PIECE, size)):
+            vectors = [e.load(I8, line + offset) for line in lines]
+            quads = [e.interleave(vectors[n : n + 4], within_16_bytes=True) for n in starts]
+            for panel, packed in enumerate(zip(*quads, strict=True)):
+                for digit, codes in enumerate(zip(*(unpack_digits(e, layout.base3, x) for x in packed), strict=True)):
+                    where = out + 4 * (offset * layout.digits + digit * size + panel * e.isa.lanes)
+                    total = ByteSum.resumed(e, 3, where)
+                    for own, four in zip(codes, fours, strict=True):
+                        total.add(own, four)
+                    total.suspend(where)
+
+
+def _move_sums(e: Emitter, running: Value, out: Value, vectors: Value) -> None:
+    """Add suspended sums to int32 ones, before they can overflow."""
+    for index in e.range(vectors):
+        source, target = (sums + index * e.isa.vector_bytes for sums in (running, out))
+        e.store(target, e.load(I32, target) + ByteSum.resumed(e, 3, source).total())
+        e.store(source, e.full(I32, 0))
 
 
 def build(isa: Isa, layout: LineLayout) -> Kernel:
@@ -91,27 +87,20 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
         pieces: Value,
         out: Value,
     ) -> None:
-        picks = _list_columns(e, thread.work, x, first, stop, pieces_in(layout, a.rows) * PIECE)
-        count, weights, values, tokens = picks.count.value, a.weights + piece * PIECE, thread.work + _VALUES, a.tokens
+        picks, running = _list_columns(e, thread.work, x, first, stop), thread.work + _RUNNING
+        count, weights, line_bytes = picks.count.value, a.weights + piece * PIECE, pieces_in(layout, a.rows) * PIECE
+        vectors, stretch = pieces * (piece_sums // size), ByteSum.capacity(3) // _QUADS
         thread.picked_bytes += count * pieces * PIECE
-
-        def prefetch(own: Value, places: list[Value]) -> None:
-            """For the piece after this one, which is the next batch's first after the last."""
-            wraps = (own + 1).equals(pieces)
-            later, skipped = (
-                wraps.choose(weights, weights + (own + 1) * PIECE),
-                wraps.choose(e.constant(I64, _BATCH), 0),
-            )
-            prefetch_lines(e, tokens, [later + picks[place + skipped] for place in places])
-
-        for index in e.range(count.at_most(_BATCH)):
-            prefetch_lines(e, tokens, [weights + picks[index]])
-        for index in e.range(pieces * (piece_sums // size)):
-            e.store(out + index * size, e.full(I32, 0))
-        for batch in e.range((count + (_BATCH - 1)) // _BATCH):
-            for own in e.range(pieces):
-                source, sums = weights + own * PIECE, out + own * piece_sums
-                _add_piece(e, layout, partial(prefetch, own), source, picks, values, batch * _QUADS, sums)
+        for index in e.range(vectors):
+            for sums in (out, running):
+                e.store(sums + index * size, e.full(I32, 0))
+        for places in picks.in_streams(4 * _QUADS):
+            lines, upcoming = ([weights + picks[place + step] * line_bytes for place in places] for step in range(2))
+            values = [(place < count).choose(e.scalar(I8, x + picks[place]).to(I32) & 255, 0) for place in places]
+            _add_lines(e, layout, lines, upcoming, values, pieces, running)
+            with e.when(((places[0] + 1) % stretch).equals(0)):
+                _move_sums(e, running, out, vectors)
+        _move_sums(e, running, out, vectors)
 
     @inline
     def finishes_last(e: Emitter, counter: Value, parts: Value) -> Value:

@@ -100,6 +100,11 @@ class Emitter:
             hints = (self.constant(I32, hint) for hint in (0, (0, 3, 2)[level], 1))
             self._intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, *hints)
 
+    @property
+    def read_once(self) -> int:
+        """The level for prefetching weights that one token will read."""
+        return 0 if self.isa.read_once_hint else 1
+
     def atomic_load(self, address: Value) -> Value:
         return Value(self.builder, self.builder.load_atomic(self.pointer(address, I64), "seq_cst", 8))
 
@@ -225,14 +230,28 @@ class Emitter:
             total = self.pinned(total + left.shuffle(lanes).to(I32) * right.shuffle(lanes).to(I32))
         return total
 
-    def compress(self, values: Value, wanted: Value) -> tuple[Value, Value]:
-        """The wanted int32 lanes moved to the front, and their number."""
-        name, bits = f"llvm.experimental.vector.compress.v{values.lanes}i32", ir.IntType(values.lanes)
-        kept = self._intrinsic(
-            name, values.raw.type, values, wanted, Value(self.builder, values.raw.type(ir.Undefined))
-        )
-        mask = self.builder.zext(self.builder.bitcast(wanted.raw, bits), I64)
-        return kept, Value(self.builder, self.builder.ctpop(mask))
+    def bit_count(self, scalar: Value) -> Value:
+        return Value(self.builder, self.builder.ctpop(scalar.raw))
+
+    def wanted_lanes(self, wanted: Value) -> tuple[Value, Value]:
+        """The numbers of the lanes in which a condition holds, at the front of an int32 vector, and how many."""
+        lanes, builder = wanted.lanes, self.builder
+        mask = Value(builder, builder.zext(builder.bitcast(wanted.raw, ir.IntType(lanes)), I64))
+        count = self.bit_count(mask)
+        if self._has("avx512f"):
+            every, name = self.vector(I32, range(lanes)), "llvm.experimental.vector.compress.v16i32"
+            return self._intrinsic(name, every.raw.type, every, wanted, self.full(I32, 0)), count
+        orders = [sorted(range(lanes), key=lambda lane: not bits >> lane & 1) for bits in range(2**lanes)]
+        table = self._constant_bytes("lane_orders", [lane for order in orders for lane in order])
+        return self.load(I8, table + mask * lanes, lanes).to(I32), count
+
+    def _constant_bytes(self, name: str, values: Sequence[int]) -> Value:
+        """Their address."""
+        module, kind = self.builder.module, ir.ArrayType(I8, len(values))
+        if name not in module.globals:
+            table = ir.GlobalVariable(module, kind, name)
+            table.initializer, table.global_constant, table.linkage = kind(bytearray(values)), True, "internal"
+        return Value(self.builder, self.builder.ptrtoint(module.globals[name], I64))
 
     def scaled_byte(self, packed: Value, index: int, scale: int) -> Value:
         """One byte of a 64-bit scalar times a power of two, in two instructions that leave `packed` alone."""
@@ -276,6 +295,7 @@ class ByteSum:
     def __init__(self, e: Emitter, levels: int) -> None:
         self._e, self._signed = e, levels > 128
         self._wide, self._narrow = Variable(e.full(I32, 0)), Variable(e.full(I16, 0))
+        self._running = self._wide if e.isa.has_dot else self._narrow
         self._capacity, self._pending = self.capacity(levels), 0
 
     @staticmethod
@@ -284,6 +304,16 @@ class ByteSum:
 
     def start(self, initial: Value) -> None:
         self._wide.value = initial
+
+    @classmethod
+    def resumed(cls, e: Emitter, levels: int, address: Value) -> "ByteSum":
+        """From what `suspend` stored, or from zeros. The caller keeps count of the additions."""
+        total = cls(e, levels)
+        total._running.value, total._pending = e.load(total._running.value.kind, address), int(not e.isa.has_dot)
+        return total
+
+    def suspend(self, address: Value) -> None:
+        self._e.store(address, self._running.value)
 
     def add(self, codes: Value, activations: Value) -> None:
         e, wide = self._e, self._wide
