@@ -8,7 +8,8 @@ from ternary.kernels.source.unpacking import unpack_digits
 from ternary.kernels.source.values import I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 
-_ROWS = 6  # they share the loading of activations
+_ROWS = 8  # they share the loading of activations
+_AHEAD = 1, 2  # places between a prefetch and its use. It is made twice, since a busy processor drops some
 PADDING_BYTES = 128  # that a list needs after its last entry
 
 
@@ -37,7 +38,7 @@ class Picks:
         """
         e, end = self._e, self.count.value
         last, length = e.broadcast(I32, self.at((end - 1).at_least(0))), (end + (streams - 1)) // streams
-        for start in range(0, streams, e.isa.lanes):
+        for start in range(0, streams + max(_AHEAD), e.isa.lanes):
             e.store(self.at(end + start), last)
         for index in e.range(length):
             yield [index + length * stream for stream in range(streams)]
@@ -78,7 +79,8 @@ def multiply_rows(
     thread.picked_bytes += count * line_bytes
     for places in picks.in_streams(_ROWS):
         rows = [picks[place] for place in places]
-        lines, upcoming = ([weights + picks[place + step] * line_bytes for place in places] for step in range(2))
+        lines = [weights + row * line_bytes for row in rows]
+        upcoming = [weights + picks[place + step] * line_bytes for step in _AHEAD for place in places]
         sums = [ByteSum(e, layout.levels) for _ in rows]
         for offset in line_offsets(e, layout, line_bytes, upcoming, sums, e.read_once):
             inputs = [e.load(I8, activations + offset * layout.digits + n * size) for n in range(layout.digits)]

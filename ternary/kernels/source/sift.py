@@ -17,7 +17,7 @@ from ternary.kernels.source.values import F32, I32, I64, Value, Variable
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, extend_claim
 
-_MOST_LOTS = 64  # at a time
+_MOST_LOTS = 512  # at a time
 
 _scratch = Scratch()
 _PICKS, _ESTIMATES = (_scratch.take(4 * _MOST_LOTS * SIFT_LOT + PADDING_BYTES) for _ in range(2))
