@@ -12,7 +12,7 @@ MAX_WIDTH = 65536
 MAX_HEAD_SIZE = 512
 MAX_HEADS = 256
 PRIVATE_BYTES = 1 << 18  # a lone token's quantized activations
-WORK_BYTES = 7 << 18
+WORK_BYTES = 9 << 18
 FOLLOWER_BYTES = 1 << 16  # after those, for a step that runs in the middle of another
 
 TOKEN_TILE = 4

@@ -5,6 +5,7 @@ entry, so one load and one add stand for four multiplications for every token. S
 dot-product kernel's.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 from ternary.kernels.isa import Isa
@@ -37,7 +38,8 @@ _ORDER = _scratch.take(TERNARY_BLOCK)  # [table][place], columns
 _TOKEN_SCALES = _scratch.take(PASSES * 2 * _VECTOR)  # [segment][token]
 _SQUARE = _scratch.take(max(ROOM_BYTES, 4096))  # [token][row of a tile]
 _INDICES = _scratch.take(_PART_ROWS * PASSES * (TABLES_AT_ONCE + 4))
-_SUMS = _scratch.take(_PART_ROWS * _VECTOR)  # [row][token], int16
+_BOUNDS = _scratch.take(4 * PART_TOKENS)  # for each token, the most that its int16 sums can have reached
+_SUMS = _scratch.take(2 * PART_TOKENS * _PART_ROWS)  # [token tile][row][token], int16
 _TOTALS = _scratch.take(4 * PART_TOKENS * _PART_ROWS)  # [token tile][row][token]
 
 
@@ -85,19 +87,11 @@ def _build_tables(e: Emitter, work: Value, step: Value) -> None:
             e.store(work + _TABLES + (table * ENTRIES + index) * size, high[index // 9] + low[index % 9])
 
 
-def _add_pass(
-    layout: Layout,
-    e: Emitter,
-    part: Part,
-    weights: tuple[Indices, Value],
-    totals: Value,
-    step: Value,
-    first: bool,
-    last: bool,
-) -> None:
-    work, size, (all_indices, first_row) = part.work, e.isa.vector_bytes, weights
-    start = all_indices.at(step, first_row)
-    scales = all_indices.scale(step // (layout.group // _PASS_COLUMNS) if layout.group else 0, first_row)
+def _look_up(
+    e: Emitter, part: Part, weights: tuple[Indices, Value], step: Value, earlier: Value | None
+) -> Iterator[tuple[Value, Value]]:
+    """One pass: a loop that gives each row and its int16 sums, on top of the `earlier` ones."""
+    work, size, start = part.work, e.isa.vector_bytes, weights[0].at(step, weights[1])
     e.prefetch(start, 512)
     _build_tables(e, work, step)
     # Indices are loaded a round early, or lookups that wait for their addresses would fill the processor's queues.
@@ -106,46 +100,88 @@ def _add_pass(
         for offset, loaded in enumerate(upcoming):
             row, indices = group * _ROWS_AT_ONCE + offset, loaded.value
             loaded.value = e.pinned(e.scalar(I64, start + (row + _ROWS_AT_ONCE) * TABLES_AT_ONCE))
-            sums = e.full(I16, 0) if first else e.load(I16, work + _SUMS + row * size)
+            sums = e.full(I16, 0) if earlier is None else e.load(I16, earlier + row * size)
             for table in range(TABLES_AT_ONCE):
                 sums += e.load(I16, work + _TABLES + table * ENTRIES * size + e.scaled_byte(indices, table, size))
-            if last:
-                _add_to_totals(layout, e, work, sums, totals + row * (2 * size), scales + row * 4, step)
-            else:
-                e.store(work + _SUMS + row * size, sums)
+            yield row, sums
 
 
-def _add_to_totals(layout: Layout, e: Emitter, work: Value, sums: Value, out: Value, scale: Value, step: Value) -> None:
-    for offset, whole in zip((0, e.isa.vector_bytes), e.split_words(sums), strict=True):
-        if layout.group:
-            segment = step // (layout.segment // _PASS_COLUMNS)
-            token_scales = e.load(F32, work + _TOKEN_SCALES + segment * (2 * e.isa.vector_bytes) + offset)
-            e.store(out + offset, e.fma(whole.to(F32), e.scalar(F32, scale) * token_scales, e.load(F32, out + offset)))
-        else:
-            e.store(out + offset, e.load(I32, out + offset) + whole)
+def _sums(e: Emitter, part: Part, token_tile: Value) -> Value:
+    return part.work + _SUMS + token_tile * part.tiles * (e.isa.tile * e.isa.vector_bytes)
 
 
 def _totals(e: Emitter, part: Part, token_tile: Value) -> Value:
-    return part.work + _TOTALS + token_tile * part.tiles * (e.isa.tile * 4 * _token_tile(e.isa))
+    return part.work + _TOTALS + token_tile * part.tiles * (e.isa.tile * 2 * e.isa.vector_bytes)
+
+
+def _add_groups(layout: Layout, e: Emitter, part: Part, weights: tuple[Indices, Value], token_tile: Value) -> None:
+    """A block whose segments each end in float totals."""
+    size, passes, running = e.isa.vector_bytes, layout.segment // _PASS_COLUMNS, part.work + _SUMS
+
+    def add_pass(step: Value, earlier: Value | None) -> None:
+        for row, sums in _look_up(e, part, weights, step, earlier):
+            e.store(running + row * size, sums)
+
+    for segment in e.range(PASSES // passes):
+        first, totals = segment * passes, _totals(e, part, token_tile)
+        scales = weights[0].scale(segment // (layout.group // layout.segment), weights[1])
+        if passes > 1:
+            add_pass(first, None)
+            for step in e.range(passes - 2):
+                add_pass(first + step + 1, running)
+        for row, sums in _look_up(e, part, weights, first + (passes - 1), running if passes > 1 else None):
+            for offset, whole in zip((0, size), e.split_words(sums), strict=True):
+                token_scales = e.load(F32, part.work + _TOKEN_SCALES + segment * (2 * size) + offset)
+                out = totals + row * (2 * size) + offset
+                e.store(out, e.fma(whole.to(F32), e.scalar(F32, scales + row * 4) * token_scales, e.load(F32, out)))
+
+
+def _add_whole(e: Emitter, part: Part, weights: tuple[Indices, Value], token_tile: Value, block: Value) -> None:
+    """A block of rows with one scale. Sums stay in 16 bits for as long as the activations' sizes allow."""
+    size, running = e.isa.vector_bytes, _sums(e, part, token_tile)
+    growth, bounds = Variable(e.full(I16, 0)), part.work + _BOUNDS + token_tile * size
+
+    def move_to_totals() -> None:
+        for row in e.range(part.tiles * e.isa.tile):
+            for offset, whole in zip((0, size), e.split_words(e.load(I16, running + row * size)), strict=True):
+                out = _totals(e, part, token_tile) + row * (2 * size) + offset
+                e.store(out, e.load(I32, out) + whole)
+            e.store(running + row * size, e.full(I16, 0))
+        e.store(bounds, e.full(I16, 0))
+
+    for column in e.range(TERNARY_BLOCK):
+        x = e.load(I16, part.work + _COLUMNS + column * size)
+        growth.value += x.at_least(0 - x)
+    with e.when(block.equals(0)):
+        _clear(e, running, _sums(e, part, token_tile + 1))
+        e.store(bounds, e.full(I16, 0))
+    with e.when((e.load(I16, bounds) + growth.value).reduce(Value.at_most) < 0):  # a bound would overflow
+        move_to_totals()
+    e.store(bounds, e.load(I16, bounds) + growth.value)
+    for step in e.range(PASSES):
+        for row, sums in _look_up(e, part, weights, step, running):
+            e.store(running + row * size, sums)
+    with e.when((block + 1).equals(part.blocks)):
+        move_to_totals()
+
+
+def _clear(e: Emitter, start: Value, stop: Value) -> None:
+    for vector in e.range((stop - start) // e.isa.vector_bytes):
+        e.store(start + vector * e.isa.vector_bytes, e.full(I32, 0))
 
 
 def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
-    tokens, size = _token_tile(e.isa), e.isa.vector_bytes
-    passes = (layout.segment or TERNARY_BLOCK) // _PASS_COLUMNS
+    tokens = _token_tile(e.isa)
     e.store(part.work + _ORDER, e.vector(I8, quad_columns(layout)))
     weights = _prepare_weights(layout, e, a, part, block)
     for index in e.range(part.tokens // tokens):
-        totals = _totals(e, part, index)
-        for vector in e.range(block.equals(0).choose((_totals(e, part, index + 1) - totals) // size, 0)):
-            e.store(totals + vector * size, e.full(I32, 0))
+        with e.when(block.equals(0)):
+            _clear(e, _totals(e, part, index), _totals(e, part, index + 1))
         _prepare_tokens(layout, e, a, part.work, part.first_token + index * tokens, block)
-        add_pass = partial(_add_pass, layout, e, part, weights, totals)
-        for segment in e.range(PASSES // passes):
-            add_pass(segment * passes, first=True, last=passes == 1)
-            if passes > 1:
-                for step in e.range(passes - 2):
-                    add_pass(segment * passes + step + 1, first=False, last=False)
-                add_pass(segment * passes + (passes - 1), first=False, last=True)
+        if layout.group:
+            _add_groups(layout, e, part, weights, index)
+        else:
+            _add_whole(e, part, weights, index, block)
 
 
 def _write_part(layout: Layout, e: Emitter, a: Record, part: Part) -> None:

@@ -48,7 +48,7 @@ def write_factor(e: Emitter, floats: Value, vectors: Value | int, multiplier: Va
         for index in e.range((vectors + 1) // 2):
             pairs = e.load(I16, words + index * e.isa.vector_bytes)
             surplus.value = e.add_word_products(surplus.value, pairs, (pairs.view(I64) >> 32).view(I16))
-        factor.surplus = surplus.value.reduce()
+        factor.surplus = 0 - surplus.value.reduce()
 
 
 def _step_words(e: Emitter, tile: Tile, step: Value) -> list[list[Value]]:
@@ -66,13 +66,20 @@ def prepare_tile(e: Emitter, tile: Tile) -> None:
             for total, rows in zip(sums, _step_words(e, tile, step), strict=True):
                 total.value = e.add_word_products(total.value, *rows)
         for panel, total in enumerate(sums):
-            e.store(tile.surplus + panel * e.isa.vector_bytes, total.value)
+            e.store(tile.surplus + panel * e.isa.vector_bytes, 0 - total.value)
+
+
+def _start(e: Emitter, factor: Value, tile: Tile, offset: int) -> Value:
+    """What a sum starts from. Both surpluses are stored negated."""
+    if not _halves_products(e):
+        return e.full(I32, 0)
+    return e.load(I32, tile.surplus + offset) + e.pinned(Record(e, factor, FACTOR.fields).surplus.spread(e.isa.lanes))
 
 
 def multiply(e: Emitter, factors: list[Value], tile: Tile) -> Iterator[tuple[int, int, Value]]:
     """Gives a factor's number, a panel's offset in bytes, and their products as floats."""
     offsets = range(0, 4 * e.isa.tile, e.isa.vector_bytes)
-    sums = [[Variable(e.full(I32, 0)) for _ in offsets] for _ in factors]
+    sums = [[Variable(_start(e, factor, tile, offset)) for offset in offsets] for factor in factors]
     for step in e.range(tile.steps):
         panels = _step_words(e, tile, step)
         for address, totals in zip(factors, sums, strict=True):
@@ -81,9 +88,6 @@ def multiply(e: Emitter, factors: list[Value], tile: Tile) -> Iterator[tuple[int
                 for left, right in [(a0 + b1, a1 + b0)] if _halves_products(e) else [(a0, b0), (a1, b1)]:
                     total.value = e.add_word_products(total.value, left, right)
     for number, (address, totals) in enumerate(zip(factors, sums, strict=True)):
-        factor = Record(e, address, FACTOR.fields)
+        scale = Record(e, address, FACTOR.fields).scale
         for offset, total in zip(offsets, totals, strict=True):
-            whole = total.value
-            if _halves_products(e):
-                whole = whole - e.load(I32, tile.surplus + offset) - factor.surplus
-            yield number, offset, whole.to(F32) * factor.scale
+            yield number, offset, total.value.to(F32) * scale
