@@ -54,10 +54,10 @@ def linear(program: Program, x: np.ndarray, products: Sequence[Product], norm: N
         _multiply_floats(program, rotated[matrix.rotation], matrix, product)
 
 
-def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.ndarray, out: np.ndarray) -> np.void:
+def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.ndarray, out: np.ndarray) -> None:
     """Multiply one token by the rows of a float matrix, or the tiles of a grouped one, that `picks` lists.
 
-    This ends the program. Before each run, set `rows` in the returned arguments to the number of outputs.
+    The last step's `rows` must be set to the number of outputs before it runs.
     """
     assert matrix.rotation is None
     if isinstance(matrix, DenseMatrix):
@@ -65,7 +65,6 @@ def linear_on_picks(program: Program, x: np.ndarray, matrix: Matrix, picks: np.n
     else:
         assert matrix.layout.group  # so that its row scales are all the same
         multiply_tiles(program, quantize(program, x, None, input_form(matrix)), matrix, Product(matrix, out), picks)
-    return program.last_arguments()
 
 
 def quantize_for(program: Program, x: np.ndarray, matrix: PackedMatrix) -> dict[str, int]:

@@ -76,9 +76,9 @@ class Program:
             self._schedules[key] = self._new_schedule(names, tokens == 1)
         return self._schedules[key]
 
-    def last_arguments(self) -> np.void:
-        """Of a finished program's last step, to be changed between runs."""
-        return _arguments(self.steps[-1:], self.calls[-1])
+    def arguments(self, step: int) -> np.ndarray:
+        """Of a finished program's step, to be changed later."""
+        return _arguments(self.steps[step : step + 1], self.calls[step])
 
     @property
     def steps(self) -> np.ndarray:
@@ -110,8 +110,8 @@ class Program:
         return schedule
 
 
-def _arguments(step: np.ndarray, call: Call) -> np.void:
-    return step.view(np.uint8)[records.ARGUMENTS_OFFSET :][: call.arguments.itemsize].view(call.arguments)[0]
+def _arguments(step: np.ndarray, call: Call) -> np.ndarray:
+    return step.view(np.uint8)[records.ARGUMENTS_OFFSET :][: call.arguments.itemsize].view(call.arguments)
 
 
 def _overlap(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:

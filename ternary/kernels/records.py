@@ -19,7 +19,6 @@ TOKEN_TILE = 4
 TOKEN_PADDING = 32  # table kernels read rounded tokens in tiles of up to this many
 EVEN_SHARE = 1024  # a thread's `share` when it does as much as the others
 PARTS_PER_THREAD = 2  # into which `sparse_columns` cuts its work
-SIFT_LOT = 64  # rows in an item of `sift`
 
 
 class Combine(enum.IntEnum):
@@ -64,7 +63,6 @@ STEP = np.dtype(
 # Beside each group of rounded activations: what a sum over codes must start from to become one over code - zero,
 # the activations' scale, and their sum.
 SEGMENT = np.dtype({"names": ["offset", "scale", "sum"], "formats": ["i4", "f4", "f4"], "itemsize": 16})
-SCREEN_STAGE = record_type("weights scales carries variances")
 
 # Consecutive tokens of one sequence. Of its `count` tokens, the first `firm` change the state; the rest are guesses.
 DELTA_RUN = record_type("row count position replay firm state log")
@@ -88,10 +86,6 @@ ARGUMENTS = {
     "sparse_columns": record_type(f"{_PRODUCT} row_scales segments partials partials_stride counters"),
     "table_indices": record_type("tokens weights rows columns indices"),
     "retile": record_type("tokens weights rows columns out"),
-    "sift": record_type(
-        "tokens rows columns segments stages stage_count estimates centre stripes found found_logits found_count",
-        "level share rest_squared",
-    ),
     "dense": record_type(f"{_PRODUCT} picks read file file_offset", "scale"),
     "convolve": record_type(f"{_DELTA} input input_stride weights alpha beta gate_stride decay_scale bias", "epsilon"),
     "delta_rule": record_type(f"{_DELTA} gate gate_stride norm out out_stride grouped", "epsilon"),

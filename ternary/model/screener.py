@@ -12,7 +12,7 @@ from ternary.kernels import memory
 from ternary.kernels.linear import Product, linear, quantize_for
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Call, Program
-from ternary.kernels.records import SCREEN_STAGE, SIFT_LOT
+from ternary.kernels.screen_records import QUERY, SIFT_LOT, STAGE
 from ternary.model.weights.screen import Screen
 
 _RECENT = 64  # hidden states, whose mean is the next centre
@@ -23,35 +23,38 @@ _FEWEST_STRIPES, _STRIPES_PER_ROW = 256, 12
 
 class Screener:
     def __init__(self, screen: Screen, pool: Pool, capacity: int) -> None:
-        self._screen, first, second = screen, screen.stages[0].matrix, screen.stages[1].matrix
+        self._screen, first = screen, screen.stages[0].matrix
         self._input, self._estimates = memory.rows(capacity, first.columns), memory.rows(capacity, first.rows)
         self._centre, self._centre_logits = np.zeros(first.columns, np.float32), memory.rows(1, first.rows)[0]
         self._recent = np.zeros((_RECENT, first.columns), np.float32)
         self._seen, self._review = 0, _FIRST_REVIEW
         # For each hidden state: its length along the centre, the square of the rest's, and what its estimates lack.
         self._shares = self._rests = self._offsets = np.empty(0)
-        self._one, self._count = memory.rows(1, first.columns), memory.zeros(1, np.int64)
-        self._found, self._found_logits = memory.zeros(first.rows, np.int64), memory.zeros(first.rows, np.float32)
+        self._one, self._query = memory.rows(1, first.columns), memory.zeros(1, QUERY)
+        self._found, self._found_logits = memory.zeros(first.rows, np.int64), memory.rows(1, first.rows)[0]
+        self.findings = {"query": self._query, "found": self._found, "found_logits": self._found_logits}
         self._estimate, self._sift = Program(pool, capacity), Program(pool, 1)
+        self._addresses = memory.addresses(self._estimates)
         linear(self._estimate, self._input, [Product(first, self._estimates)])
-        stages = [(matrix.data, matrix.row_scales, *figures) for matrix, *figures in screen.stages]
-        self._sift.add(
+        self.record_sift(self._sift, peaks=False)
+
+    def record_sift(self, program: Program, peaks: bool) -> None:
+        """For the hidden state of the latest `ask`: some rows of which most are among the best, or all that may be."""
+        second = self._screen.stages[1].matrix
+        stages = [(matrix.data, matrix.row_scales, *figures) for matrix, *figures in self._screen.stages]
+        program.add(
             Call("sift", {"layout": second.layout}),
-            [self._found],
-            **quantize_for(self._sift, self._one, second),
-            stages=np.array([tuple(map(memory.address, stage)) for stage in stages], SCREEN_STAGE),
+            list(self.findings.values()),
+            **quantize_for(program, self._one, second),
+            **self.findings,
+            stages=np.array([tuple(map(memory.address, stage)) for stage in stages], STAGE),
             stage_count=len(stages),
             centre=self._centre_logits,
-            found=self._found,
-            found_logits=self._found_logits,
-            found_count=self._count,
-            **dict.fromkeys(["estimates", "stripes", "level", "share", "rest_squared"]),
+            peaks=peaks,
         )
-        self._arguments, self._addresses = self._sift.last_arguments(), memory.addresses(self._estimates)
 
     def compile(self) -> None:
-        for program in (self._estimate, self._sift):
-            program.schedule(1)
+        self._estimate.schedule(1)
 
     @np.errstate(all="ignore")  # another sequence's hidden state may be non-finite
     def take(self, hidden: np.ndarray) -> None:
@@ -70,21 +73,17 @@ class Screener:
         """By their numbers, or by a mask."""
         self._estimates[row][ids] = -np.inf
 
-    def likeliest(self, row: int, count: int) -> np.ndarray:
-        """Up to `count` rows, most of which are among the best."""
-        ids, logits = self._run(row, -np.inf, round_up(max(_FEWEST_STRIPES, _STRIPES_PER_ROW * count), SIFT_LOT))
-        return ids[logits.argpartition(-count)[-count:]] if len(ids) > count else ids.copy()
+    def ask(self, row: int, level: float = -np.inf, likeliest: int = 0) -> None:
+        """Make the next `sift` about this hidden state. Its peaks will hold about so many of the `likeliest` rows."""
+        stripes, offset = round_up(max(_FEWEST_STRIPES, _STRIPES_PER_ROW * likeliest), SIFT_LOT), self._offsets[row]
+        self._one[0] = self._input[row]
+        self._query[0] = self._addresses[row], stripes, 0, self._shares[row], self._rests[row], offset, level - offset
 
     def reaching(self, row: int, level: float) -> np.ndarray:
         """All rows whose logits may be as high as this, valid until the next call."""
-        return self._run(row, level - self._offsets[row])[0]
-
-    def _run(self, row: int, level: float, stripes: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        arguments, self._one[0], self._count[0] = self._arguments, self._input[row], 0
-        arguments["estimates"], arguments["stripes"], arguments["level"] = self._addresses[row], stripes, level
-        arguments["share"], arguments["rest_squared"] = self._shares[row], self._rests[row]
+        self.ask(row, level)
         self._sift.run(1)
-        return self._found[: self._count[0]], self._found_logits[: self._count[0]]
+        return self._found[: self._query["found"][0]]
 
     def _remember(self, rotated: np.ndarray) -> None:
         if self._seen >= self._review:
@@ -103,7 +102,7 @@ class Screener:
 
     def _move_centre(self, centre: np.ndarray) -> None:
         """To a vector of length 1."""
-        self._input[0], self._shares, self._rests = centre, np.zeros(1), np.ones(1)
+        self._input[0], self._shares, self._offsets, self._rests = centre, np.zeros(1), np.zeros(1), np.ones(1)
         self._estimate.run(1)
-        ids, logits = self._run(0, -np.inf)
-        self._centre, self._centre_logits[ids] = centre, logits
+        ids = self.reaching(0, -np.inf)
+        self._centre, self._centre_logits[ids] = centre, self._found_logits[: len(ids)]

@@ -21,7 +21,8 @@ from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
 from ternary.kernels.lines import LineLayout
-from ternary.kernels.records import CACHE_LINE, SIFT_LOT
+from ternary.kernels.records import CACHE_LINE
+from ternary.kernels.screen_records import SIFT_LOT
 from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
