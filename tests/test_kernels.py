@@ -97,6 +97,17 @@ def test_ternary_sums_are_exact_for_any_shape(pool, rows, columns, tokens):
     assert np.array_equal(multiply(pool, matrix, x), x @ (codes.T - np.float32(1)))
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_the_largest_sums_do_not_overflow(pool, tokens):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(0, 3, (70, 7000), np.uint8), rng.integers(-9, 10, (tokens, 7000)).astype(np.float32)
+    codes[:2], x[:, 0], x[-1], x[-1, 3000:4000] = [[2], [0]], 127, 127, 40
+    layouts = [Layout(pool.isa, **TERNARY, dense=dense) for dense in (True, False)]
+    for layout in [*layouts, LineLayout(pool.isa, layouts[0].base3, by_column=True)]:
+        matrix = packed(layout, codes, np.ones((70, 1), np.float32))
+        assert np.array_equal(multiply(pool, matrix, x), x @ (codes.T - np.float32(1)))
+
+
 def test_sums_around_a_zero_between_two_codes_are_rounded_down(pool):
     rng = np.random.default_rng(0)
     codes, x = rng.integers(0, 4, (70, 2500), np.uint8), rng.integers(-127, 128, (5, 2500)).astype(np.float32)

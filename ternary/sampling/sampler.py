@@ -24,11 +24,18 @@ class Sampler:
         for stage in self._stages:
             if isinstance(stage, LogitBias):
                 self._check_ids(stage.ids, "logit_bias")
+        self._needs_may_change = any(hasattr(s, "touched") and type(s) is not LogitBias for s in self._stages)
+        self._needs: tuple[int, np.ndarray] | None = None
         # Python promises the same stream for a seed in every version and on every platform.
         self._random = random.Random(None if options.seed is None else int(options.seed))
 
     def needs(self, history: Sequence[int]) -> tuple[int, np.ndarray] | None:
         """`(k, ids)` if the choice depends only on those ids and the k best others; None if on every logit."""
+        if self._needs_may_change or not self._needs:
+            self._needs = self._find_needs(history)
+        return self._needs
+
+    def _find_needs(self, history: Sequence[int]) -> tuple[int, np.ndarray] | None:
         touched = []
         for stage in self._stages:
             if hasattr(stage, "touched"):

@@ -19,6 +19,7 @@ def emit_rms_norm(e: Emitter, source: Value, weight: Value, columns: Value, epsi
     padded_bytes = (columns + 63) // 64 * 256
     sums = [Variable(e.full(F32, 0)) for _ in range(_CHAINS)]
     for index in e.range(padded_bytes // (_CHAINS * size)):
+        e.prefetch(weight + index * (_CHAINS * size), _CHAINS * size)  # matrices have pushed it out of the caches
         for chain, total in enumerate(sums):
             x = e.load(F32, source + (index * _CHAINS + chain) * size)
             total.value = e.fma(x, x, total.value)

@@ -44,7 +44,8 @@ def layouts(matrix: StoredMatrix, packing: Packing) -> Iterator[Layout | LineLay
         yield packing.ternary(matrix.skips) if is_ternary else Layout(isa, kind.levels, kind.zero, 0)
         return
     if kind.name == "STQ1_0":
-        yield Layout(isa, 3, 1, kind.group, half_scales=True, dense=packing.dense, one_zero_in_four=True)
+        dense = packing.dense or isa.dense_trits == "triples"  # at 1.25 bits it also takes the least arithmetic
+        yield Layout(isa, 3, 1, kind.group, half_scales=True, dense=dense, one_zero_in_four=True)
         return
     # Outliers crush their neighbours under a shared scale, unless training or a rotation has dealt with them.
     # The TQ types keep llama.cpp's one scale for 256, as all types keep its answers.
