@@ -112,7 +112,7 @@ class _Cursor:
         self.limit = min(source.size, MAX_HEADER_BYTES)
         self.strings_left = MAX_STRINGS
         self.arrays_left = MAX_ENTRIES
-        self.buffer = bytearray()  # the start of the file
+        self.buffer, self.buffer_start = b"", 0  # the part of the file that was read last
 
     def error(self, cause: str) -> GGUFError:
         return GGUFError(f"{self.source.path}: {cause}")
@@ -123,10 +123,10 @@ class _Cursor:
         return self.error(f"truncated or corrupt: {self.place} runs past the end of the file")
 
     def peek(self, start: int, size: int) -> bytes:
-        if start + size > len(self.buffer):
-            end = min(start + size + _READ_AHEAD, self.limit)
-            self.buffer += self.source.read(len(self.buffer), end - len(self.buffer)).data
-        return bytes(memoryview(self.buffer)[start : start + size])
+        if not self.buffer_start <= start <= start + size <= self.buffer_start + len(self.buffer):
+            end = min(start + max(size, _READ_AHEAD), self.limit)
+            self.buffer, self.buffer_start = self.source.read(start, end - start).tobytes(), start
+        return self.buffer[start - self.buffer_start : start - self.buffer_start + size]
 
     def take(self, size: int) -> bytes:
         if size > self.limit - self.position:

@@ -45,10 +45,18 @@ class StringArray(Sequence[str]):
 
     def to_bytes(self) -> list[bytes]:
         """Every string as it is stored."""
-        return list(map(io.BytesIO(self.joined()).read, (np.diff(self._bounds) - _PREFIX).tolist()))
+        return list(map(io.BytesIO(self._joined()).read, self._lengths().tolist()))
 
-    def joined(self) -> bytes:
-        """The stored strings with nothing between them."""
+    def count_byte(self, byte: int) -> int:
+        """How often it occurs in all the strings."""
+        stored = np.frombuffer(self._data, np.uint8), self._lengths().astype("<u8").view(np.uint8)
+        in_all, in_prefixes = (int(np.count_nonzero(data == byte)) for data in stored)
+        return in_all - in_prefixes
+
+    def _lengths(self) -> np.ndarray:
+        return np.diff(self._bounds) - _PREFIX
+
+    def _joined(self) -> bytes:
         is_text = np.ones(len(self._data), bool)
         for place in range(_PREFIX):
             is_text[place:][self._bounds[:-1]] = False

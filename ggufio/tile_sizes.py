@@ -1,6 +1,5 @@
 """Tile sizes of TL1 and TL2 matrices, which the files do not record."""
 
-import configparser
 import re
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +75,8 @@ class TileFinder:
         """The configuration's tile sizes, or why it cannot be read."""
         if not self._config.is_file():
             return f"{self._config}: no such file" if self._named else {}
+        import configparser  # few files have a configuration
+
         parser = configparser.ConfigParser(interpolation=None)
         try:
             if self._config.stat().st_size > _MAX_CONFIG_BYTES:

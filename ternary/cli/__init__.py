@@ -47,7 +47,7 @@ for command in (
 
 
 def main() -> None:
-    gc.set_threshold(10_000)  # loading makes many objects and hardly any garbage
+    gc.set_threshold(200_000)  # loading makes many objects and hardly any garbage
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115

@@ -1,5 +1,6 @@
 """`ternary serve`"""
 
+import gc
 import logging
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,7 @@ def serve(host: str, port: int, alias: str, embedding_model: str | None, paralle
         settings.check(llm.loaded)
         terminal.report_file_options(llm, defaults)
         terminal.show_progress(logging.INFO)
+        gc.set_threshold(10_000)  # lower than for loading, since a failed request may leave large garbage
         where = "" if access.on_loopback else f"; listening on {host or 'every address'}"
         run_server(
             llm,

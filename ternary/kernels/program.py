@@ -33,7 +33,7 @@ class Program:
         self.threads = pool.threads  # that share each step
         self.calls: list[Call] = []
         self.scratch: dict[Hashable, np.ndarray] = {}  # buffers that steps share
-        self._recorded: list[np.ndarray] = []
+        self._recorded: list[bytes] = []  # each step's arguments
         self._steps, self._addresses = np.empty(0, records.STEP), range(0)
         self._tokens = 0  # what the steps are set up for
         self._tests: dict[IsMany, None] = {}
@@ -46,17 +46,16 @@ class Program:
 
     def add(self, call: Call, writes: Sequence[np.ndarray], **arguments: Any) -> None:
         """Record a call with all of its arguments. Arrays are passed by address, and None is zero."""
-        step = np.zeros(1, records.STEP)
-        record = _arguments(step, call)
-        if mismatched := arguments.keys() ^ set(record.dtype.names or ()) - {"tokens"}:
+        names = (call.arguments.names or ())[1:]  # after `tokens`
+        if mismatched := arguments.keys() ^ set(names):
             name = call.kernel or call.for_many_tokens
             raise TypeError(f"the {name} kernel and its call differ in {', '.join(sorted(mismatched))}")
-        for name, value in arguments.items():
-            record[name] = memory.address(value) if isinstance(value, np.ndarray) else value or 0
+        arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        values = (memory.address(arrays[name]) if name in arrays else arguments[name] or 0 for name in names)
+        self._recorded.append(np.array((0, *values), call.arguments).tobytes())
         if call.is_many:
             self._tests[call.is_many] = None
-        self._arrays.append(([value for value in arguments.values() if isinstance(value, np.ndarray)], writes))
-        self._recorded.append(step)
+        self._arrays.append((list(arrays.values()), writes))
         self.calls.append(call)
 
     def run(self, tokens: int, start: int = 0, stop: int | None = None) -> None:
@@ -78,13 +77,15 @@ class Program:
 
     def arguments(self, step: int) -> np.ndarray:
         """Of a finished program's step, to be changed later."""
-        return _arguments(self.steps[step : step + 1], self.calls[step])
+        kind, data = self.calls[step].arguments, self.steps[step : step + 1].view(np.uint8)
+        return data[records.ARGUMENTS_OFFSET :][: kind.itemsize].view(kind)
 
     @property
     def steps(self) -> np.ndarray:
         if len(self._steps) != len(self._recorded):
-            data = memory.zeros(len(self._recorded) * records.STEP.itemsize)
-            np.concatenate([step.view(np.uint8) for step in self._recorded], out=data)
+            size, before = records.STEP.itemsize, bytes(records.ARGUMENTS_OFFSET)
+            data = memory.zeros(len(self._recorded) * size)
+            data.data[:] = b"".join((before + arguments).ljust(size, b"\0") for arguments in self._recorded)
             self._steps = data.view(records.STEP)
             self._addresses = memory.addresses(self._steps)
         return self._steps
@@ -108,10 +109,6 @@ class Program:
             written += writes
         barriers[-1:] = True
         return schedule
-
-
-def _arguments(step: np.ndarray, call: Call) -> np.ndarray:
-    return step.view(np.uint8)[records.ARGUMENTS_OFFSET :][: call.arguments.itemsize].view(call.arguments)
 
 
 def _overlap(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:

@@ -16,7 +16,6 @@ from urllib.parse import quote, unquote
 from ggufio import split_names
 from ggufio.tile_sizes import CONFIG_NAME
 from ternary.errors import TernaryError
-from ternary.system import packings
 
 PREFIX = "hf:"
 _CHECKPOINT_FILE = re.compile(
@@ -86,6 +85,8 @@ class _Repository:
         return " (the hub cannot be reached, so only the cache was searched)" if self._cached else ""
 
     def _choose_gguf(self) -> str:
+        from ternary.system import packings  # its patterns would be compiled at every launch
+
         ggufs = [name for name in self._files if name.lower().endswith(".gguf")]
         if self._inside in ggufs:  # as in llama.cpp, a file's name counts for more than a type
             return self._inside

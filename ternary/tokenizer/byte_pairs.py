@@ -36,7 +36,7 @@ class BytePairModel:
         self._vocabulary = vocabulary
         self._pre_tokenizer = pre_tokenizer
         self._merges = vocabulary.strings("merges")
-        if self._merges.joined().count(b" ") != len(self._merges):
+        if self._merges.count_byte(ord(" ")) != len(self._merges):
             raise damaged("merges", "holds an entry that is not two tokens and a space")
         self._control = frozenset(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
         self._added = self._control.union(vocabulary.of_type(TokenType.USER_DEFINED))
