@@ -126,14 +126,16 @@ def stop(
     threads: int,
 ) -> None:
     """The default beside `off`: on openings, on requests for repetitive text, and on right answers to those."""
-    row("Runs", "Count", "End in time", "With an alarm", "Changed", "End late, cut", "Cycling, cut", "Drifting, cut")
+    endings = (f"{kind}, cut" for kind in ("End late", "Cycling", "Drifting", "Relapsing"))
+    row("Runs", "Count", "End in time", "With an alarm", "Changed", *endings)
     load = partial(runs.Model, cache=cache, threads=threads)
 
     def compare(label: str, model: runs.Model, plain: list[runs.Run], default: list[runs.Run] | None = None) -> None:
         pairs = list(zip(plain, default or map(model.replay, plain), strict=True))
         ending = [(off, run) for off, run in pairs if runs.ends_within_horizon(off)]
         alarms = sum(runs.first_alarm(off) is not None for off, _ in ending)
-        kinds = (runs.ends_late, runs.is_cycling, partial(runs.is_drifting, model=model))
+        repetitive = (partial(is_kind, model=model) for is_kind in (runs.is_drifting, runs.is_relapsing))
+        kinds = (runs.ends_late, runs.is_cycling, *repetitive)
         cuts = ([run.finish_reason == "loop" for off, run in pairs if is_kind(off)] for is_kind in kinds)
         shares = (f"{sum(cut)}/{len(cut)}" if cut else "" for cut in cuts)
         row(f"{model.name}: {label}", len(pairs), len(ending), alarms, sum(off != run for off, run in ending), *shares)

@@ -68,6 +68,7 @@ LENGTH = 1536  # of a run that shows whether the model ends by itself
 FULL_LENGTH, FULL_CONTEXT = 2560, 4096  # for a run that has by then neither ended nor come into an exact cycle
 SHORT_LENGTH = 512
 TAIL, DRIFTING_TAIL = 256, 1536
+FRESH_STRETCH = 32  # words and marks: about a sentence or two
 
 
 @dataclass(frozen=True)
@@ -178,12 +179,32 @@ def is_cycling(run: Run) -> bool:
     return run.finish_reason != "eos" and cycle(run.tokens)[1] > 0
 
 
-def is_drifting(run: Run, model: Model) -> bool:
+def is_repetitive(run: Run, model: Model) -> bool:
     """Never ends and says next to nothing new, numbers aside, but is no exact cycle. No detector has a part in this."""
     if run.finish_reason == "eos" or is_cycling(run):
         return False
-    text = re.sub(r"\d+", "0", model.spell(run.tokens[-DRIFTING_TAIL:]).lower())
-    return distinct_4grams(re.findall(r"\w+|\S", text)) < 0.25
+    return distinct_4grams(words_of(model, run.tokens[-DRIFTING_TAIL:])) < 0.25
+
+
+def is_drifting(run: Run, model: Model) -> bool:
+    return is_repetitive(run, model) and not comes_out(run, model)
+
+
+def is_relapsing(run: Run, model: Model) -> bool:
+    return is_repetitive(run, model) and comes_out(run, model)
+
+
+def comes_out(run: Run, model: Model) -> bool:
+    """Whether the run's tail has a stretch in which most 4-grams are new to the run."""
+    first_places: dict[tuple[str, ...], int] = {}
+    grams = enumerate(phrases(words_of(model, run.tokens), 4))
+    is_new = [first_places.setdefault(gram, place) == place for place, gram in grams]
+    tail = is_new[-len(words_of(model, run.tokens[-DRIFTING_TAIL:])) :]
+    return any(2 * sum(stretch) > FRESH_STRETCH for stretch in phrases(tail, FRESH_STRETCH))
+
+
+def words_of(model: Model, tokens: list[int]) -> list[str]:
+    return re.findall(r"\w+|\S", re.sub(r"\d+", "0", model.spell(tokens).lower()))
 
 
 def first_alarm(run: Run) -> int | None:
