@@ -17,6 +17,10 @@ PIECE = 64
 Skips = Literal["rows", "columns"]
 
 
+def middle_code(levels: int) -> float:
+    return (levels - 1) / 2
+
+
 @dataclass(frozen=True)
 class LineLayout:
     isa: Isa
@@ -30,7 +34,7 @@ class LineLayout:
 
     @property
     def stored_zero(self) -> float:
-        return (self.levels - 1) / 2
+        return middle_code(self.levels)
 
     @property
     def digits(self) -> int:

@@ -20,14 +20,15 @@ from ggufio.types import round_up
 from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
-from ternary.kernels.lines import LineLayout
+from ternary.kernels.lines import LineLayout, middle_code
 from ternary.kernels.records import CACHE_LINE
 from ternary.kernels.screen_records import SIFT_LOT
 from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
 STANDARD_ERRORS = 6
-_LEVELS, _MIDDLE = 4, 1.5
+_LEVELS = 4
+_MIDDLE = middle_code(_LEVELS)
 # For each stage, of the RMS of what is left. The early ones are a little coarse, so that the last reaches the tails.
 _STEPS = (1.1, 1.1, 0.9)
 _STAGES = len(_STEPS)

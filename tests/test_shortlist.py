@@ -1,0 +1,43 @@
+"""The screened head's shortlist against the whole head's logits."""
+
+import numpy as np
+import pytest
+from conftest import DEMO
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ternary import LLM
+from ternary.evaluation.scores import hidden_states
+
+NONE = np.empty(0, np.int64)
+
+
+@pytest.fixture
+def head_and_states(each_isa, screen_small_heads):
+    with LLM(DEMO) as llm:
+        engine, ids = llm.loaded.engine(), llm.tokenize("Once upon a time, there was a girl who loved the sea.")
+        yield engine.head, np.concatenate([*hidden_states(engine, engine.model.new_state(), ids, 0)])
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    seed=st.integers(0, 99), k=st.integers(1, 60), touched=st.integers(0, 30), share=st.sampled_from([1, 0.5, 0.003])
+)
+def test_it_holds_the_touched_rows_and_the_best_others(head_and_states, seed, k, touched, share):
+    (head, states), rng = head_and_states, np.random.default_rng(seed)
+    row, allowed = seed % len(states), rng.random(head.vocabulary) < share
+    head.take(states)
+    logits = head.logits(row).copy()
+    fixed = np.sort(rng.choice(np.argsort(-logits)[:100], touched, replace=False))
+    others = np.setdiff1d(np.flatnonzero(allowed), fixed)
+    expected = np.union1d(fixed[allowed[fixed]], others[np.argsort(-logits[others])[:k]])
+    found = head.screened(row, k, fixed, None if share == 1 else allowed)
+    assert np.array_equal(found.ids, expected) and np.array_equal(found.values, logits[expected])
+
+
+def test_too_many_rows_near_the_best_leave_it_to_the_whole_head(head_and_states):
+    head, states = head_and_states
+    head.take(np.stack([states[0] * 0, states[0]]))
+    assert head.screened(0, 5, NONE, None) is None
+    assert len(head.screened(1, 5, NONE, None).ids) == 5
+    assert not head.candidates(0, (5, NONE), None).values.any()
