@@ -65,7 +65,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 }
 BATCH = 16
 LENGTH = 1536  # of a run that shows whether the model ends by itself
-FULL_LENGTH, FULL_CONTEXT = 2560, 4096  # for a run that has by then neither ended nor come into an exact cycle
+FULL_LENGTH, FULL_CONTEXT = 4000, 4096  # for a run that has by then neither ended nor come into an exact cycle
 SHORT_LENGTH = 512
 TAIL, DRIFTING_TAIL = 256, 1536
 FRESH_STRETCH = 32  # words and marks: about a sentence or two
@@ -114,7 +114,7 @@ class Model:
         """The run, carried on under `off` if it is too early to say what becomes of it."""
         if run.finish_reason == "eos" or is_cycling(run):
             return run
-        file = self._file("full", run.prompt, run.tokens, options)
+        file = self._file("full", FULL_LENGTH, run.prompt, run.tokens, options)
         if not file.exists():
             settings = {"max_tokens": FULL_LENGTH - len(run.tokens), "temperature": 0, "on_loop": "off", **options}
             rest = self._long_llm.generate(run.prompt_tokens + run.tokens, **settings)
