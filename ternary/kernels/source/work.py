@@ -40,7 +40,7 @@ def call_step(e: Emitter, address: Value, thread: Record) -> None:
 
 def _run_length(thread: Record, items: Value) -> Value:
     """First most of what this thread usually manages, then small runs that shrink toward the end."""
-    opening = (items * thread.share * 31 // 32 + EVEN_SHARE) // (EVEN_SHARE * thread.threads)
+    opening = (items * thread.share * 63 // 64 + EVEN_SHARE) // (EVEN_SHARE * thread.threads)
     later = (items // 8).at_most((items - thread.stop).at_least(0)) // (2 * thread.threads)
     return thread.taken.equals(0).choose(opening, later).at_least(1)
 
