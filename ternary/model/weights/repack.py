@@ -50,13 +50,14 @@ def layouts(matrix: StoredMatrix, packing: Packing) -> Iterator[Layout | LineLay
     # Outliers crush their neighbours under a shared scale, unless training or a rotation has dealt with them.
     # The TQ types keep llama.cpp's one scale for 256, as all types keep its answers.
     fine = not bitnet and not matrix.rotation and FINE_INPUT < kind.group < TERNARY_BLOCK
+    dense = packing.dense or not isa.has_dot  # without a dot product, a group's scale costs words more than triples
     if _is_binary(kind) or (kind.levels <= 4 and kind.zero == 1 and not kind.has_mins):
         # Whole-row scales go with whole-token activation scales, which only BitNet's training makes safe.
         if bitnet and not _is_binary(kind):
             yield packing.ternary(matrix.skips)
         for group in dict.fromkeys([max(kind.group, 128), kind.group]):  # Q2_0's scales may come in equal pairs
             if matrix.shape[1] % TERNARY_BLOCK == 0:
-                yield Layout(isa, 3, 1, group, True, fine_input=fine, binary=_is_binary(kind), dense=packing.dense)
+                yield Layout(isa, 3, 1, group, True, fine_input=fine, binary=_is_binary(kind), dense=dense)
             elif matrix.shape[1] % group == 0 and not _is_binary(kind):  # with four levels, a block is one group
                 yield Layout(isa, 4, 1, group, half_scales=True, fine_input=fine)
     for half_scales in (True, False):
