@@ -25,7 +25,6 @@ def _tile_product(layout: Layout, tokens: int, tiles: int = 1) -> Any:
     # Panels count on from one tile to the next.
     cells = list(itertools.product(range(tokens), range(tiles * isa.panels)))
     chains = 2 if tokens * tiles == 1 and isa.has_dot else 1  # enough independent sums to hide the latency
-    level = 0 if tokens < TOKEN_TILE and isa.read_once_hint else 1
     step_bytes, step_columns = layout.step_words * layout.word_bytes, 4 * layout.step_quads
     # A stretch is the fewest whole steps that are also whole segments. Steps in which a segment ends are unrolled.
     segment = layout.segment or layout.block
@@ -45,6 +44,7 @@ def _tile_product(layout: Layout, tokens: int, tiles: int = 1) -> Any:
             return address + apart * (panel // isa.panels) + panel % isa.panels * size
 
         def prefetch(address: Value, size: int) -> None:
+            level = e.read_once if tokens < TOKEN_TILE else 1
             for tile in range(tiles):
                 e.prefetch(address + apart * tile + _PREFETCH_BYTES // tiles, size, level)
 

@@ -29,8 +29,7 @@ class HeadWriter:
             (self._turned, 4 * self._padded),
             (self._words, 2 * self._padded),
         ]:
-            for index in e.range(size // e.isa.vector_bytes):
-                e.store(work + start + index * e.isa.vector_bytes, e.full(F32, 0))
+            e.clear(work + start, size)
 
     def write_queries(self, e: Emitter, a: Record, work: Value, row: Value, kv_head: Value, out: Value) -> None:
         """Those that share a KV head, as factors."""

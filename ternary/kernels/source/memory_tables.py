@@ -153,7 +153,7 @@ def _add_whole(e: Emitter, part: Part, weights: tuple[Indices, Value], token_til
         x = e.load(I16, part.work + _COLUMNS + column * size)
         growth.value += x.at_least(0 - x)
     with e.when(block.equals(0)):
-        _clear(e, running, _sums(e, part, token_tile + 1))
+        e.clear(running, _sums(e, part, token_tile + 1) - running)
         e.store(bounds, e.full(I16, 0))
     with e.when((e.load(I16, bounds) + growth.value).reduce(Value.at_most) < 0):  # a bound would overflow
         move_to_totals()
@@ -165,18 +165,13 @@ def _add_whole(e: Emitter, part: Part, weights: tuple[Indices, Value], token_til
         move_to_totals()
 
 
-def _clear(e: Emitter, start: Value, stop: Value) -> None:
-    for vector in e.range((stop - start) // e.isa.vector_bytes):
-        e.store(start + vector * e.isa.vector_bytes, e.full(I32, 0))
-
-
 def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
     tokens = _token_tile(e.isa)
     e.store(part.work + _ORDER, e.vector(I8, quad_columns(layout)))
     weights = _prepare_weights(layout, e, a, part, block)
     for index in e.range(part.tokens // tokens):
         with e.when(block.equals(0)):
-            _clear(e, _totals(e, part, index), _totals(e, part, index + 1))
+            e.clear(_totals(e, part, index), _totals(e, part, index + 1) - _totals(e, part, index))
         _prepare_tokens(layout, e, a, part.work, part.first_token + index * tokens, block)
         if layout.group:
             _add_groups(layout, e, part, weights, index)

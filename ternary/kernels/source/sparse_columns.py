@@ -91,9 +91,8 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
         count, weights, line_bytes = picks.count.value, a.weights + piece * PIECE, pieces_in(layout, a.rows) * PIECE
         vectors, stretch = pieces * (piece_sums // size), ByteSum.capacity(3) // _QUADS
         thread.picked_bytes += count * pieces * PIECE
-        for index in e.range(vectors):
-            for sums in (out, running):
-                e.store(sums + index * size, e.full(I32, 0))
+        for sums in (out, running):
+            e.clear(sums, vectors * size)
         for places in picks.in_streams(4 * _QUADS):
             lines, upcoming = ([weights + picks[place + step] * line_bytes for place in places] for step in range(2))
             values = [(place < count).choose(e.scalar(I8, x + picks[place]).to(I32) & 255, 0) for place in places]

@@ -81,6 +81,11 @@ class Emitter:
             value = value.shuffle(range(count))
         self.builder.store(value.raw, self.pointer(address, value.raw.type), align=1)
 
+    def clear(self, address: Value, size: Value | int) -> None:
+        """So many bytes, which are whole vectors."""
+        for index in self.range(size // self.isa.vector_bytes):
+            self.store(address + index * self.isa.vector_bytes, self.full(I32, 0))
+
     def load_floats(self, format: str, address: Value, count: int = 0) -> Value:
         """A vector of float32 from F32, F16 or BF16 data. Lanes past `count` are zero, and are not read."""
         lanes = self.isa.lanes
