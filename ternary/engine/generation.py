@@ -18,7 +18,7 @@ from ternary.engine.results import Event, FinishReason, Paused, Progress, Result
 from ternary.engine.watching import Watching
 from ternary.errors import ContextError, TernaryError, out_of_memory
 from ternary.model.head import Head
-from ternary.sampling import Candidates, LogitBias, Sampler, Stage
+from ternary.sampling import Candidates, Sampler
 from ternary.sampling.probabilities import log_softmax
 from ternary.tokenizer import Tokenizer
 
@@ -58,7 +58,7 @@ class Generation:
         piece = self._reader.piece if tokenizer else None
         self._watch = Watching(options.on_loop, prompt, piece, self._reader.vouched if form.has_grammar else None)
         self._drafter = Drafter() if options.draft else None
-        self._sampler = Sampler(options, vocabulary, piece, self._first_stages(tokenizer))
+        self._sampler = Sampler(options, vocabulary, piece, self._watch.stages, self._banned(tokenizer))
         self._started = self._first_pick = self._last_pick = 0.0
         self._picks = 0
 
@@ -159,13 +159,12 @@ class Generation:
         self._delivery.drop_held()
         self._reader.restart(self._delivery.tokens)
 
-    def _first_stages(self, tokenizer: Tokenizer | None) -> list[Stage]:
-        banned = [
+    def _banned(self, tokenizer: Tokenizer | None) -> list[int]:
+        return [
             *(tokenizer.suppressed_ids if tokenizer else ()),
             *(self.stop_ids if self._options.ignore_eos else ()),
             *self._form.banned,
         ]
-        return [*([LogitBias(dict.fromkeys(banned, -math.inf))] if banned else []), *self._watch.stages]
 
     def _report(self, reports: list[Progress]) -> None:
         if self.reports_progress:

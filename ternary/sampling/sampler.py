@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -11,21 +11,33 @@ from ternary.sampling.adjustments import LogitBias
 from ternary.sampling.candidates import Candidates, Piece, Stage
 from ternary.sampling.filters import Temperature, TopK
 from ternary.sampling.options import SamplingOptions
+from ternary.sampling.short_list import ShortList
 
 
 class Sampler:
-    """Chooses the tokens of one sequence. The stages in `first` run before the options' chain."""
+    """Chooses the tokens of one sequence, never a `banned` one. The stages in `first` run before the options' chain."""
 
     def __init__(
-        self, options: SamplingOptions, vocabulary_size: int, piece: Piece | None, first: Sequence[Stage] = ()
+        self,
+        options: SamplingOptions,
+        vocabulary_size: int,
+        piece: Piece | None,
+        first: Sequence[Stage] = (),
+        banned: Collection[int] = (),
     ) -> None:
-        self._stages = [*first, *options.chain(piece)]
+        ban = [LogitBias(dict.fromkeys(banned, -math.inf))] if banned else []
+        self._stages: list[Stage] = [*ban, *first, *options.chain(piece)]
         self._vocabulary_size = vocabulary_size
         for stage in self._stages:
             if isinstance(stage, LogitBias):
                 self._check_ids(stage.ids, "logit_bias")
         self._needs_may_change = any(hasattr(s, "touched") and type(s) is not LogitBias for s in self._stages)
         self._needs: tuple[int, np.ndarray] | None = None
+        self._short_list = ShortList.ending(self._stages)
+        self._array_stages = self._stages[: -self._short_list.stages] if self._short_list else self._stages
+        self._left_out = frozenset[int]()
+        if self._short_list and len(self._array_stages) == len(ban):  # no stage would see the ban
+            self._array_stages, self._left_out = [], frozenset(banned)
         # Python promises the same stream for a seed in every version and on every platform.
         self._random = random.Random(None if options.seed is None else int(options.seed))
 
@@ -51,20 +63,27 @@ class Sampler:
         return None
 
     def pick(self, candidates: Candidates, history: Sequence[int]) -> int:
-        """The next token. It takes one random number, whatever the candidates."""
+        """The next token, from finite logits in any order. It takes one random number, whatever the candidates."""
+        if self._array_stages or not self._short_list:
+            candidates = self._filter(_by_id(candidates), history)
+        point = self._random.random()
+        if self._short_list:
+            ranked = self._short_list.ranked(candidates, self._left_out)
+            _check_best(-ranked[0][0] if ranked else -math.inf)
+            return self._short_list.draw(ranked, point)
+        cumulative = candidates.probabilities().cumsum()
+        return int(candidates.ids[cumulative.searchsorted(point * cumulative[-1], side="right")])
+
+    def _filter(self, candidates: Candidates, history: Sequence[int]) -> Candidates:
         _check_choice(candidates)
-        for stage in self._stages:
+        for stage in self._array_stages:
             result = stage(candidates, history)
             if result is not candidates:
                 if not isinstance(result, Candidates) or result.ids.shape != result.logits.shape:
                     raise TernaryError(f"the sampling stage {stage!r} must return Candidates with one logit per id")
                 _check_choice(result)
                 candidates = result
-        point = self._random.random()
-        if len(candidates) == 1:
-            return int(candidates.ids[0])
-        cumulative = candidates.probabilities().cumsum()
-        return int(candidates.ids[cumulative.searchsorted(point * cumulative[-1], side="right")])
+        return candidates
 
     def _union(self, touched: list[np.ndarray]) -> np.ndarray:
         if not touched:
@@ -80,9 +99,17 @@ class Sampler:
                 raise TernaryError(f"{source} names token {token}, but ids run from 0 to {self._vocabulary_size - 1}")
 
 
+def _by_id(candidates: Candidates) -> Candidates:
+    """So that no choice depends on how the head has found them."""
+    return candidates if (candidates.ids[1:] > candidates.ids[:-1]).all() else candidates.keep(candidates.ids.argsort())
+
+
 def _check_choice(candidates: Candidates) -> None:
     # argmax stops at a NaN, and costs a fraction of max on a short array.
-    best = float(candidates.logits[candidates.logits.argmax()]) if len(candidates) else -math.inf
+    _check_best(float(candidates.logits[candidates.logits.argmax()]) if len(candidates) else -math.inf)
+
+
+def _check_best(best: float) -> None:
     if best == -math.inf:
         raise TernaryError("no token is left to choose: logit_bias or a sampling stage bans them all")
     if not math.isfinite(best):
