@@ -17,6 +17,8 @@ class TextFilter:
     def push(self, piece: bytes, control: str = "") -> str:
         """Takes a token's bytes, or a control token's spelling."""
         text = self._held + self._decoder.decode(piece)
+        if not self._stops:
+            return text
         if control and any(control in stop for stop in self._stops):
             self._controls = [*self._controls[-self._longest :], (len(text), control)]
         views = list(self._views(text))

@@ -27,6 +27,7 @@ def kept_span(period: int) -> int:
 PERIODS = range(1, LONGEST_PERIOD + 1)
 MATCHES = np.array([proving_span(period) - period for period in PERIODS], dtype=np.int32)
 KEPT_MATCHES = np.array([kept_span(period) - period for period in PERIODS], dtype=np.int32)
+_SHORTEST_ECHO = int(KEPT_MATCHES.min())  # fewer matches than this mean nothing for any period
 
 
 class ExactCycles:
@@ -37,14 +38,18 @@ class ExactCycles:
         self._prompt = prompt
         self._matches = np.zeros(LONGEST_PERIOD, dtype=np.int32)
         self._recent = np.full(LONGEST_PERIOD, -1, dtype=np.int64)  # newest first
+        self._counted, self._endings = 0, set[int]()
         self._allowance: tuple[tuple[int, int], int] | None = None
 
     def update(self, tokens: list[int]) -> Loop | None:
         """Takes in the last of `tokens`, and returns the cycle that they now end in."""
-        self._matches += 1
-        self._matches *= self._recent == tokens[-1]
-        self._recent[1:] = self._recent[:-1]
-        self._recent[0] = tokens[-1]
+        # Most text has no long echo, and a set tells that several times faster than counting does.
+        ending = hash(tuple(tokens[-_SHORTEST_ECHO:]))
+        if ending not in self._endings:
+            self._endings.add(ending)
+            self.surplus = 0
+            return None
+        self._count_matches(tokens)
         beyond = self._matches - KEPT_MATCHES
         self.surplus = max(int(beyond[beyond.argmax()]), 0)
         if not self.surplus:
@@ -63,6 +68,20 @@ class ExactCycles:
         if span <= self._allowance[1] + max(period, COPY_SLACK):
             return None
         return Loop(start, period, span // period)
+
+    def _count_matches(self, tokens: list[int]) -> None:
+        """After a gap it starts again, since no period can then have had as many as _SHORTEST_ECHO matches."""
+        start = self._counted
+        if start < len(tokens) - _SHORTEST_ECHO:
+            start = len(tokens) - _SHORTEST_ECHO
+            earlier = tokens[max(start - LONGEST_PERIOD, 0) : start][::-1]
+            self._matches[:], self._recent[: len(earlier)] = 0, earlier
+        for token in tokens[start:]:
+            self._matches += 1
+            self._matches *= self._recent == token
+            self._recent[1:] = self._recent[:-1]
+            self._recent[0] = token
+        self._counted = len(tokens)
 
     def _span_in_prompt(self, cycle: list[int]) -> int:
         """The length of the prompt's longest stretch that repeats `cycle`, from any of its phases."""
