@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from array import array
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels import isa as isas
 from ternary.kernels import memory
-from ternary.kernels.attention import AttentionKernels, AttentionRun, AttentionShape, Rope
+from ternary.kernels.attention import AttentionKernels, AttentionRun, AttentionShape
 from ternary.kernels.kv_layout import chunk_count
 from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix, Rotation
 from ternary.kernels.linear import Norm, Product, linear, rotate
@@ -21,6 +22,7 @@ from ternary.kernels.lines import LineLayout
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Call, Program
 from ternary.kernels.records import WORK_BYTES, Combine
+from ternary.kernels.rope import Rope
 
 TERNARY = {"levels": 3, "zero": 1, "group": 0}
 GROUPS_OF_128 = {"levels": 3, "zero": 1, "group": 128, "half_scales": True}
@@ -258,7 +260,7 @@ def test_attention_matches_reference_however_it_is_cut(pool, heads, kv_heads, si
 
     def attend(cuts):
         cache = np.full((chunk_count(tokens), 2 * shape.chunk_bytes), 0xFF, np.uint8)  # unwritten scales are NaN
-        chunks, outputs = np.array([memory.address(chunk) for chunk in cache], np.int64), []
+        chunks, outputs = array("q", map(memory.address, cache)), []
         for start, stop in zip([0, *cuts], [*cuts, tokens], strict=True):
             for target, source in [(attention.q, q), (attention.k, k), (attention.v, v)]:
                 target[: stop - start] = source[start:stop].reshape(stop - start, -1)

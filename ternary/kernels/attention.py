@@ -1,17 +1,18 @@
 """Attention for a ragged batch: its buffers, its steps, and how each pass is cut into pieces of work."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ternary.kernels import memory, records
-from ternary.kernels.attention_records import BATCH, SPAN, SPAN_QUERIES, SPLIT_TOKENS, factor_bytes, partial_bytes
-from ternary.kernels.kv_layout import chunk_count, head_bytes, padded_head, window_chunks
+from ternary.kernels.attention_records import BATCH, SPAN_QUERIES, SPLIT_TOKENS, factor_bytes, partial_bytes
+from ternary.kernels.kv_layout import chunk_count, head_bytes, window_chunks
 from ternary.kernels.linear import Norm
 from ternary.kernels.program import Call, Program
+from ternary.kernels.rope import Angles, Rope
 
 _PIECES_PER_THREAD = 8
 
@@ -34,24 +35,10 @@ class AttentionShape:
         return self.kv_heads * head_bytes(self.head_size)
 
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: np.ndarray  # one for each pair of dimensions
-    adjacent: bool  # pairs are (2i, 2i + 1), not (i, i + d/2)
-    magnitude: float = 1.0
-    long: "tuple[int, Rope] | None" = None  # LongRoPE: what replaces it in a context of more than so many positions
-
-    def for_context(self, context: int) -> "Rope":
-        return self.long[1] if self.long and context > self.long[0] else self
-
-
-NO_ROPE = Rope(np.empty(0), adjacent=False)
-
-
 class AttentionRun(NamedTuple):
     """Consecutive rows of a batch that continue one sequence."""
 
-    chunks: np.ndarray  # the addresses of its cache's chunks
+    chunks: "array[int]"  # the addresses of its cache's chunks
     position: int
     tokens: int
     passing: bool = False  # each layer overwrites the one before it in the chunks, since no later pass will read them
@@ -63,19 +50,19 @@ class AttentionKernels:
     def __init__(self, shape: AttentionShape, rope: Rope, capacity: int, context: int, threads: int) -> None:
         assert shape.heads <= records.MAX_HEADS and shape.head_size <= records.MAX_HEAD_SIZE
         self._shape, self._rope, self._threads = shape, rope.for_context(context), threads
-        size, padded = shape.head_size, padded_head(shape.head_size)
+        size = shape.head_size
         self.q, self.out = memory.rows(capacity, shape.q_width), memory.rows(capacity, shape.heads * size)
         self._variant = {"head_size": size, "gated": shape.gated}
         self.k, self.v = (memory.rows(capacity, shape.kv_heads * size) for _ in range(2))
         self._queries = memory.zeros((capacity, shape.heads * factor_bytes(size)))
-        self._angles = memory.zeros((capacity, 3, padded), np.float32)
-        self._angles[:, 0] = 1  # for dimensions that do not turn
+        self._angles = Angles(self._rope, size, capacity)
         self._context = context
         partials = chunk_count(context) * SPLIT_TOKENS * shape.heads
         self._partials = memory.zeros(partials * partial_bytes(size))
         self._batch = memory.zeros(1, BATCH)
+        [self._planned] = memory.structures(self._batch)
         self._runs: Sequence[AttentionRun] = ()
-        self._spans = self._pieces = np.empty(0, SPAN)
+        self._spans = self._pieces = array("q")  # of SPAN records
 
     def record(
         self, program: Program, layer: int, q_norm: Norm | None, k_norm: Norm | None, norms_last: bool = False
@@ -91,7 +78,7 @@ class AttentionKernels:
             "q_norm": q_norm and q_norm.weight,
             "k_norm": k_norm and k_norm.weight,
             "epsilon": q_norm and q_norm.epsilon,
-            "angles": self._angles,
+            "angles": self._angles.table,
             "pair_distance": 1 if self._rope.adjacent else len(self._rope.frequencies),
             "query_scale": math.log2(math.e) / math.sqrt(self._shape.head_size),  # the softmax works in powers of two
         }
@@ -107,13 +94,14 @@ class AttentionKernels:
 
     def plan(self, runs: Sequence[AttentionRun]) -> None:
         """Describe the batch that the next pass will see."""
+        row = 0
         for chunks, position, count, passing in runs:
-            assert position + count <= self._context and chunk_count(position + count) <= len(chunks)
-            assert chunks[window_chunks(position, self._shape.window).start : chunk_count(position + count)].all()
+            seen = window_chunks(position, self._shape.window).start, chunk_count(position + count)
+            assert position + count <= self._context and seen[1] <= len(chunks) and all(chunks[slice(*seen)])
             assert not (passing and position)
-        positions = [run.position + index for run in runs for index in range(run.tokens)]
-        self._set_angles(positions)
-        self._cut_into_pieces(runs, alone=not _is_several(len(positions)))
+            self._angles.set_rows(row, position, count)
+            row += count
+        self._cut_into_pieces(runs, alone=not _is_several(row))
 
     def narrow(self, rows: Sequence[int], wanted: Sequence[int]) -> None:
         """Between storing and attending: go on with only these rows, the last `wanted` of each run."""
@@ -128,7 +116,7 @@ class AttentionKernels:
         spans: list[tuple[int, ...]] = []
         row = 0
         for chunks, position, count, passing in runs:
-            cache = memory.address(chunks), 0 if passing else shape.chunk_bytes
+            cache = chunks.buffer_info()[0], 0 if passing else shape.chunk_bytes
             for start in range(0, count, span_tokens):
                 size, first = min(span_tokens, count - start), position + start
                 seen = window_chunks(first, shape.window).start, chunk_count(first + size)
@@ -141,19 +129,11 @@ class AttentionKernels:
             pieces = [
                 (*span, c, min(c + length, stop)) for *span, start, stop in spans for c in range(start, stop, length)
             ]
-        self._spans, self._pieces = np.array(spans, SPAN), np.array(pieces, SPAN)
-        lists = memory.address(self._spans), len(spans), memory.address(self._pieces), len(pieces)
-        self._batch[0] = *lists, len(pieces) > len(spans), alone
-
-    def _set_angles(self, positions: Sequence[int]) -> None:
-        rope, pairs = self._rope, len(self._rope.frequencies)
-        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-        if rope.adjacent:
-            first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
-        angles, table = np.multiply.outer(positions, rope.frequencies), self._angles[: len(positions)]
-        table[:, 0, first] = table[:, 0, second] = np.cos(angles) * rope.magnitude
-        table[:, 2, second] = np.sin(angles) * rope.magnitude
-        table[:, 1, first] = -table[:, 2, second]
+        self._spans, self._pieces = array("q", chain(*spans)), array("q", chain(*pieces))
+        batch = self._planned
+        batch.spans, batch.span_count = self._spans.buffer_info()[0], len(spans)
+        batch.pieces, batch.piece_count = self._pieces.buffer_info()[0], len(pieces)
+        batch.split, batch.alone = len(pieces) > len(spans), alone
 
     def _common(self, layer: int) -> dict[str, Any]:
         shape = self._shape

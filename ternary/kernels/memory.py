@@ -1,9 +1,11 @@
 """Aligned arrays for the kernels."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -50,3 +52,11 @@ def address(array: np.ndarray) -> int:
 def addresses(array: np.ndarray) -> range:
     """Of each of its rows."""
     return range(start := address(array), start + len(array) * array.strides[0], array.strides[0])
+
+
+def structures(records: np.ndarray) -> list[Any]:
+    """The records, with fields as attributes. That is several times faster than NumPy between passes."""
+    size = records.itemsize
+    kind: Any = np.ctypeslib.as_ctypes_type(records.dtype)
+    assert ctypes.sizeof(kind) == size
+    return [kind.from_buffer(records.view(np.uint8), index * size) for index in range(len(records))]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ternary.kernels.attention import NO_ROPE, Rope
+from ternary.kernels.rope import NO_ROPE, Rope
 from ternary.model.layers.base import Block
 from ternary.model.layers.branch import Branch
 from ternary.model.outline import WINDOW_KEY, Outline

@@ -8,11 +8,12 @@ import numpy as np
 
 from ggufio import Tensor
 from ternary.kernels import records
-from ternary.kernels.attention import AttentionShape, Rope
+from ternary.kernels.attention import AttentionShape
 from ternary.kernels.delta_layout import DeltaShape
 from ternary.kernels.expert_records import MAX_EXPERTS, MAX_USED
 from ternary.kernels.experts import ExpertShape
 from ternary.kernels.records import Combine
+from ternary.kernels.rope import Rope
 from ternary.model.keys import Keys
 from ternary.model.layers.attention import Attention, HeadNorms
 from ternary.model.layers.branch import Branch

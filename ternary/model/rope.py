@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufio import Tensor
 from ternary.errors import TernaryError
-from ternary.kernels.attention import Rope
+from ternary.kernels.rope import Rope
 from ternary.model.keys import Keys
 
 _FACTORS, _SHORT, _LONG = ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"

@@ -6,10 +6,11 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from ternary.kernels.attention import AttentionKernels, AttentionShape, Rope
+from ternary.kernels.attention import AttentionKernels, AttentionShape
 from ternary.kernels.kv_layout import chunk_count
 from ternary.kernels.linear import Product
 from ternary.kernels.program import Program
+from ternary.kernels.rope import Rope
 from ternary.model.layers.base import BlockWeights, Extension, Layer, Limits, Shapes, Tail
 from ternary.model.layers.branch import Branch
 from ternary.model.layers.kv_cache import KEPT_MARKS, KVCache, PassingCache, WindowCache

@@ -1,5 +1,6 @@
 """What attention layers remember of a sequence: all of it, a sliding window, or nothing past the pass."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Self
 
@@ -22,7 +23,7 @@ class KVCache(Memory):
         self._chunk_bytes = chunk_bytes
         self._chunks: dict[int, np.ndarray] = {}
         self._shared: set[int] = set()
-        self._addresses = np.empty(0, np.int64)
+        self._addresses = array("q")
 
     @property
     def nbytes(self) -> int:
@@ -53,8 +54,9 @@ class KVCache(Memory):
         return memory.zeros(self._chunk_bytes)
 
     def _list_addresses(self) -> None:
-        self._addresses = np.zeros(max(self._chunks, default=0) + 1, np.int64)
-        self._addresses[list(self._chunks)] = list(map(memory.address, self._chunks.values()))
+        self._addresses = array("q", [0]) * (max(self._chunks, default=0) + 1)
+        for index, chunk in self._chunks.items():
+            self._addresses[index] = memory.address(chunk)
 
 
 class PassingCache(KVCache):
