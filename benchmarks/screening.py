@@ -36,9 +36,9 @@ def check(llm: LLM, hidden: np.ndarray, k: int) -> list[tuple[float, ...]]:
     exact = [head.logits(row).copy() for row in range(len(hidden))]
     head.estimate(screener)
     for row, logits in enumerate(exact):
-        level, share = np.partition(logits, -k)[-k], screener._shares[row]
-        variances = stages[0].variances * screener._rests[row] + stages[-1].variances * share**2
-        estimates = screener._estimates[row] + screener._centre_logits * share + screener._offsets[row]
+        level, query = np.partition(logits, -k)[-k], screener._queries[row]
+        variances = stages[0].variances * query.rest_squared + stages[-1].variances * query.share**2
+        estimates = screener._estimates[row] + screener._centre_logits * query.share + query.offset
         margins, best = np.sqrt(variances[: len(logits)]), np.flatnonzero(logits >= level)
         before = head.rescored
         found = head.screened(row, k, _NONE, None)

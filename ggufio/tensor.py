@@ -87,20 +87,23 @@ class Tensor:
             values = self._weights(self.codes(start, stop))
         else:
             row_bytes = self._columns * self.type.block_bytes
-            stored = self.read(start * row_bytes, (stop - start) * row_bytes).view(_FLOAT_STORAGE[self.type.name])
-            if self.type.name == "BF16":
-                values = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-            else:
-                values = stored.astype(np.float32)
+            values = self._widened(self.read(start * row_bytes, (stop - start) * row_bytes).data)
         return values.reshape(-1) if len(self.shape) == 1 else values.reshape(stop - start, self._columns)
 
     def take(self, rows: Sequence[int]) -> np.ndarray:
-        """These rows of a matrix as float32 [rows, K]. Those of a block type are decoded together."""
-        if not self.type.group:
+        """These rows of a matrix as float32 [rows, K]. They are decoded together, where each has bytes of its own."""
+        if self.type.levels and not self.type.group:
             return np.concatenate([self.floats(row, row + 1) for row in rows])
         row_bytes = self.nbytes // self._rows
-        stored = np.concatenate([self.read(self._row_range(row, row + 1)[0] * row_bytes, row_bytes) for row in rows])
-        return self._weights(self._finite(self._decode(stored, len(rows)))).reshape(len(rows), self._columns)
+        stored = memoryview(bytearray(len(rows) * row_bytes))
+        for index, row in enumerate(rows):
+            start = self.offset + self._row_range(row, row + 1)[0] * row_bytes
+            self._source.read_into(stored[index * row_bytes : (index + 1) * row_bytes], start)
+        if self.type.levels:
+            values = self._weights(self._finite(self._decode(np.frombuffer(stored, np.uint8), len(rows))))
+        else:
+            values = self._widened(stored)
+        return values.reshape(len(rows), self._columns)
 
     def codes(self, start: int = 0, stop: int | None = None) -> Codes:
         """Rows `start` to `stop` of a quantized tensor, without rounding anything."""
@@ -117,6 +120,12 @@ class Tensor:
         except tl_decoders.ImpossibleCode:
             raise GGUFError(f"tensor {self.name} is corrupt: it holds a code that {self.type.name} lacks") from None
         return self._finite(result)
+
+    def _widened(self, stored: memoryview) -> np.ndarray:
+        values = np.frombuffer(stored, _FLOAT_STORAGE[self.type.name])
+        if self.type.name == "BF16":
+            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)
 
     def _finite(self, result: Codes) -> Codes:
         if not all(np.isfinite(values).all() for values in result[1:] if values is not None):

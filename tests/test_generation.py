@@ -281,7 +281,7 @@ def test_the_screen_bounds_rows_that_point_along_the_hidden_state(tmp_path, scre
     for common in (0, 3 * hidden[0], -3 * hidden[1]):  # the centre is first none, then right, then wrong
         head.take(hidden + common)
         for _ in range(3):
-            head.screener.take((hidden + common).astype(np.float32))
+            head.screener.estimate(96)
         for row in range(96):
             logits = head.logits(row)
             for level in (logits[row], logits[0], np.partition(logits, -40)[-40]):

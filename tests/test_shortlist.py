@@ -32,7 +32,7 @@ def test_it_holds_the_touched_rows_and_the_best_others(head_and_states, seed, k,
     others = np.setdiff1d(np.flatnonzero(allowed), fixed)
     expected = np.union1d(fixed[allowed[fixed]], others[np.argsort(-logits[others])[:k]])
     found = head.screened(row, k, fixed, None if share == 1 else allowed)
-    assert np.array_equal(found.ids, expected) and np.array_equal(found.values, logits[expected])
+    assert np.array_equal(np.sort(found.ids), expected) and np.array_equal(found.values, logits[found.ids])
 
 
 def test_too_many_rows_near_the_best_leave_it_to_the_whole_head(head_and_states):

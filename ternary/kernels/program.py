@@ -28,7 +28,10 @@ class Call(NamedTuple):
 class Program:
     """Steps run in order. Threads wait between two of them only if one writes what another uses."""
 
-    def __init__(self, pool: Pool, capacity: int, always_many: bool | None = None) -> None:
+    def __init__(
+        self, pool: Pool, capacity: int, always_many: bool | None = None, by_row: Sequence[np.ndarray] = ()
+    ) -> None:
+        """Steps take the buffers in `by_row` from the row that `select_row` names."""
         self.pool, self.capacity, self._always_many = pool, capacity, always_many
         self.threads = pool.threads  # that share each step
         self.calls: list[Call] = []
@@ -36,6 +39,8 @@ class Program:
         self._recorded: list[bytes] = []  # each step's arguments
         self._steps, self._addresses = np.empty(0, records.STEP), range(0)
         self._tokens = 0  # what the steps are set up for
+        self._by_row, self._row = by_row, 0
+        self._row_arguments: list[tuple[int, range]] = []  # which word of the steps each is, and its value for each row
         self._tests: dict[IsMany, None] = {}
         self._schedules: dict[tuple[bool, ...], np.ndarray] = {}
         # What each step uses and writes. That also keeps the arrays alive, since steps hold only their addresses.
@@ -52,11 +57,21 @@ class Program:
             raise TypeError(f"the {name} kernel and its call differ in {', '.join(sorted(mismatched))}")
         arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
         values = (memory.address(arrays[name]) if name in arrays else arguments[name] or 0 for name in names)
+        for index, name in enumerate(names, 1):
+            if any(arguments[name] is buffer for buffer in self._by_row):
+                offset = len(self) * records.STEP.itemsize + records.ARGUMENTS_OFFSET
+                self._row_arguments.append((offset // 8 + index, memory.addresses(arguments[name])))
         self._recorded.append(np.array((0, *values), call.arguments).tobytes())
         if call.is_many:
             self._tests[call.is_many] = None
         self._arrays.append((list(arrays.values()), writes))
         self.calls.append(call)
+
+    def select_row(self, row: int) -> None:
+        if row != self._row:
+            words, self._row = self.steps.view(np.int64).data, row
+            for word, addresses in self._row_arguments:
+                words[word] = addresses[row]
 
     def run(self, tokens: int, start: int = 0, stop: int | None = None) -> None:
         assert 0 < tokens <= self.capacity

@@ -2,6 +2,8 @@
 
 from ternary.kernels.records import declare_arguments, record_type
 
+SIDE = 64  # a row is rotated as a rectangle of this width
+RECENT_STATES = 64  # whose mean is the next centre
 SIFT_LOT = 64  # rows in an item of `sift`
 STAGE = record_type("weights scales carries variances")
 # One hidden state. `share` is its length along the centre, `rest_squared` the square of the rest's, and `offset` what
@@ -11,6 +13,9 @@ QUERY = record_type("estimates stripes found", "share rest_squared offset level"
 # `likeliest` rows are scored to learn the level of the `best`-th. `check` becomes NaN if a logit is not finite.
 SHORTLIST = record_type("best likeliest fixed listed scored overflows rescored", "check")
 
+declare_arguments(
+    "project", "input input_stride out out_stride columns group factors outer inner mean centre queries recent seen"
+)
 _FOUND = "query found found_logits"
 declare_arguments("sift", f"{_FOUND} rows columns segments stages stage_count centre peaks")
 declare_arguments("shortlist", f"{_FOUND} shortlist ids logits exact picks places tile limit round rescored_rows")

@@ -36,16 +36,16 @@ class Head:
             self.vocabulary = 0
             return
         self.vocabulary = matrix.rows
-        self._group = matrix.layout.segment if isinstance(matrix, PackedMatrix) else 0  # its input is rounded in these
+        group = matrix.layout.segment if isinstance(matrix, PackedMatrix) else 0  # its input is rounded in these
         self._count = 0
         self._has_logits = self._has_estimates = False
         self._ids = np.arange(matrix.rows)
         self._hidden, self._logits = memory.rows(HEAD_ROWS, matrix.columns), memory.rows(HEAD_ROWS, matrix.rows)
         self._whole = Program(pool, HEAD_ROWS)
         linear(self._whole, self._hidden, [Product(matrix, self._logits)])
-        self.screener = weights.screen and Screener(weights.screen, pool, HEAD_ROWS)
+        self.screener = weights.screen and Screener(weights.screen, pool, self._hidden, group)
         if self.screener:
-            self._shortlist = Shortlist(matrix, self.screener, pool)
+            self._shortlist = Shortlist(matrix, self._hidden, self.screener, pool)
 
     @property
     def rescored(self) -> int:
@@ -63,7 +63,7 @@ class Head:
         if not self._weights.head:
             raise TernaryError(NO_HEAD)
         self._count, self._has_logits, self._has_estimates = len(hidden), False, False
-        np.multiply(hidden, self._weights.head_scale, out=self._hidden[: len(hidden)])
+        self._hidden[: len(hidden)] = hidden if self._weights.head_scale == 1 else hidden * self._weights.head_scale
 
     def logits(self, row: int) -> np.ndarray:
         """Every logit for one hidden state, valid until the next `take`."""
@@ -74,9 +74,9 @@ class Head:
         return check_finite(self._logits[row])
 
     def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Logits:
-        """Exact logits in order of id, among the `allowed`. With `needs`, at least its ids and the k best others.
+        """Exact logits in any order, among the `allowed`. With `needs`, at least its ids and the k best others.
 
-        Ask once for each row, since screening uses up its estimates.
+        They are valid until the next call. Ask once for each row, since screening uses up its estimates.
         """
         if needs and not self._has_logits and (found := self.screened(row, *needs, allowed)):
             return found
@@ -104,8 +104,8 @@ class Head:
         if allowed is not None:
             screener.exclude(row, ~allowed)
             touched = touched[allowed[touched]]
-        with self._weights.reading_file():
-            found, check = shortlist.best(row, self._hidden[row], k, touched)
+        found, check = shortlist.best(row, k, touched)
+        self._weights.check_file()
         if not math.isfinite(check):
             raise ModelError(_NON_FINITE)
         return found
@@ -113,16 +113,8 @@ class Head:
     def estimate(self, screener: Screener) -> None:
         """Run the first stage for all hidden states, once."""
         if not self._has_estimates:
-            hidden, self._has_estimates = self._hidden[: self._count], True
-            screener.take(_rounded(hidden, self._group) if self._group else hidden)
-
-
-@np.errstate(all="ignore")  # another sequence's hidden state may be non-finite
-def _rounded(hidden: np.ndarray, group: int) -> np.ndarray:
-    """The values that the quantizing kernel's bytes stand for."""
-    groups = hidden.reshape(len(hidden), -1, group)
-    factors = 127 / np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30)
-    return (np.rint(groups * factors) / factors).reshape(hidden.shape)
+            self._has_estimates = True
+            screener.estimate(self._count)
 
 
 def _reached_by(values: np.ndarray, count: int) -> np.float32:

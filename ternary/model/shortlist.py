@@ -25,16 +25,15 @@ class Logits(NamedTuple):
 class Shortlist:
     """The likeliest rows come first: the k-th best of their exact logits is what every other must be able to reach."""
 
-    def __init__(self, matrix: Matrix, screener: Screener, pool: Pool) -> None:
-        self.rescored = 0  # rows so far, for measurement
+    def __init__(self, matrix: Matrix, hidden: np.ndarray, screener: Screener, pool: Pool) -> None:
         tile = pool.isa.tile if isinstance(matrix, PackedMatrix) else 1
         self.limit = int(matrix.rows * (_MOST_RESCORED if tile == 1 else _MOST_TILES_RESCORED / tile))
-        self._screener, self._record = screener, memory.zeros(1, SHORTLIST)
+        self._screener, record = screener, memory.zeros(1, SHORTLIST)
+        [self._record] = memory.structures(record)
         self._ids, picks, places = (memory.zeros(matrix.rows, np.int64) for _ in range(3))
-        self._hidden = memory.rows(1, matrix.columns)
         self._logits, exact = memory.rows(1, matrix.rows)[0], memory.rows(1, matrix.rows)
-        self.program = program = Program(pool, 1)
-        buffers = {"shortlist": self._record, "ids": self._ids, "logits": self._logits, "picks": picks}
+        self.program = program = Program(pool, 1, by_row=[hidden, *screener.by_row])
+        buffers = {"shortlist": record, "ids": self._ids, "logits": self._logits, "picks": picks}
         buffers |= screener.findings
         call, common = Call("shortlist", {}), {"exact": exact, "places": places, "tile": tile, "limit": self.limit}
         joins = []
@@ -42,25 +41,31 @@ class Shortlist:
             screener.record_sift(program, peaks=number == 0)
             program.add(call, list(buffers.values()), **buffers, **common, round=number, rescored_rows=None)
             listing = len(program) - 1
-            linear_on_picks(program, self._hidden, matrix, picks, exact)
+            linear_on_picks(program, hidden, matrix, picks, exact)
             joins.append((listing, len(program) - 1))
             program.add(call, list(buffers.values()), **buffers, **common, round=number, rescored_rows=None)
         for listing, rescoring in joins:
             program.arguments(listing)["rescored_rows"] = memory.address(program.arguments(rescoring)["rows"])
 
-    def best(self, row: int, hidden: np.ndarray, k: int, fixed: np.ndarray) -> tuple[Logits | None, float]:
-        """Exact logits in order of id: the `fixed` rows, and the k best of those that the screener has not excluded.
+    @property
+    def rescored(self) -> int:
+        """Rows so far, for measurement."""
+        return self._record.rescored
+
+    def best(self, row: int, k: int, fixed: np.ndarray) -> tuple[Logits | None, float]:
+        """Exact logits, valid until the next call: the `fixed` rows, and the k best that have not been excluded.
 
         They are None if there are too many rows to rescore. The number is not finite if any logit is not.
         """
-        likeliest = 2 * k + _SPARE_ROWS
-        self._screener.ask(row, likeliest=likeliest)
-        self._hidden[0], self._ids[: len(fixed)] = hidden, fixed
-        self._record[0] = k, likeliest, len(fixed), len(fixed), 0, 0, 0, 0
+        record = self._record
+        record.best, record.likeliest = k, 2 * k + _SPARE_ROWS
+        record.fixed = record.listed = len(fixed)
+        record.scored = record.overflows = record.check = 0
+        if len(fixed):
+            self._ids[: len(fixed)] = fixed
+        self._screener.ask(row, likeliest=record.likeliest)
+        self.program.select_row(row)
         self.program.run(1)
-        *_, count, overflows, rescored, check = self._record.item()
-        self.rescored += rescored
-        if overflows or not count:
-            return None, check
-        order = self._ids[:count].argsort()
-        return Logits(self._ids.take(order), self._logits.take(order)), check
+        if record.overflows or not record.scored:
+            return None, record.check
+        return Logits(self._ids[: record.scored], self._logits[: record.scored]), record.check

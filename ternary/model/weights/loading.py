@@ -6,10 +6,11 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -40,6 +41,7 @@ _SETTLED_SECONDS = 2  # the coarsest file time stamps: a younger file could chan
 _MOST_THREADS = 8
 _MOST_LOOSE_BYTES = 1 << 30  # for a larger model, the memory that dense trits save counts for more than a timing
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -55,25 +57,27 @@ class Weights:
     block_bytes_per_token: int  # a token reads only its own experts
 
     def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
-        with self.reading_file():
-            out[: len(tokens)] = self.file.tensors[EMBEDDING].take(tokens)
+        out[: len(tokens)] = self._read_file(self.file.tensors[EMBEDDING].take, tokens)
 
     def read_whole_head(self) -> None:
         if self.unread_head and self.head:
-            with self.reading_file():
-                floats.fill(self.unread_head, self.head.data)
+            self._read_file(floats.fill, self.unread_head, self.head.data)
             self.unread_head = None
 
-    @contextlib.contextmanager
-    def reading_file(self) -> Iterator[None]:
-        """Raises ModelError if what was read meanwhile may not be from the model that was loaded."""
+    def check_file(self) -> None:
+        """Raises ModelError if what has been read may not be from the model that was loaded."""
         try:
-            try:
-                yield
-            finally:
-                self.file.check_unchanged()
+            self.file.check_unchanged()
         except GGUFError as error:
             raise ModelError(str(error)) from None
+
+    def _read_file(self, read: Callable[..., T], *arguments: object) -> T:
+        try:
+            return read(*arguments)
+        except GGUFError as error:
+            raise ModelError(str(error)) from None
+        finally:
+            self.check_file()
 
     @property
     def bytes_per_token(self) -> int:

@@ -22,7 +22,7 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
 from ternary.kernels.lines import LineLayout, middle_code
 from ternary.kernels.records import CACHE_LINE
-from ternary.kernels.screen_records import SIFT_LOT
+from ternary.kernels.screen_records import SIDE, SIFT_LOT
 from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
@@ -35,7 +35,6 @@ _STAGES = len(_STEPS)
 _ACTIVATION_NOISE = 0.015  # int8 rounding of a rotated hidden state, relative to its RMS
 _ROUNDING_NOISE = 1e-5  # float32 sums
 _MEAN_SAMPLE = 512
-_SIDE = 64
 _TINY = 1e-30
 _CODES, _FIGURES, _MEAN = "screen.{}", "screen.figures", "screen.mean"
 
@@ -59,19 +58,15 @@ class Screen:
         """What every hidden state reads: the first stage, and at most all the figures."""
         return self.stages[0].matrix.nbytes + _figures_bytes(self.stages[0].matrix.rows) * 3 // 2
 
-    def rotated(self, hidden: np.ndarray) -> np.ndarray:
-        """The matrices' input. Their estimates lack `hidden @ mean`."""
-        return rotate(hidden / self.column_scales)
-
 
 def room_needed(isa: Isa, rows: int, columns: int) -> int:
-    matrices = sum(repack.room_needed(layout, rows, round_up(columns, _SIDE)) for layout in _layouts(isa))
+    matrices = sum(repack.room_needed(layout, rows, round_up(columns, SIDE)) for layout in _layouts(isa))
     return matrices + _figures_bytes(rows) + 4 * columns + (_STAGES + 2) * CACHE_LINE
 
 
 def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, isa: Isa, executor: Executor) -> None:
     rows, columns = head.shape
-    shape = rows, round_up(columns, _SIDE)
+    shape = rows, round_up(columns, SIDE)
     image.add(_MEAN, 4 * columns)
     image.add(_FIGURES, _figures_bytes(rows))
     for number, layout in enumerate(_layouts(isa)):
@@ -83,7 +78,7 @@ def add_screen(image: Image, head: Tensor, final_norm: np.ndarray, isa: Isa, exe
         weights = head.floats(start, stop)
         weights -= screen.mean
         weights *= screen.column_scales
-        for stage, (codes, carries, errors) in zip(screen.stages, _refinements(rotate(weights)), strict=True):
+        for stage, (codes, carries, errors) in zip(screen.stages, _refinements(_rotate(weights)), strict=True):
             stage.matrix.fill(start, codes)
             stage.carries[start:stop], stage.variances[start:stop] = carries, (STANDARD_ERRORS * errors + slack) ** 2
 
@@ -123,17 +118,18 @@ def _refinements(weights: np.ndarray) -> Iterator[tuple[Codes, np.ndarray, np.nd
         earlier_gain = gain
 
 
-def rotate(rows: np.ndarray) -> np.ndarray:
+def _rotate(rows: np.ndarray) -> np.ndarray:
     """Random signs, then a cosine transform along each side of the row folded to a rectangle. Any width works."""
-    width = round_up(rows.shape[1], _SIDE)
-    signs, outer, inner = _rotation(width)
+    width = round_up(rows.shape[1], SIDE)
+    signs, outer, inner = rotation_tables(width)
     if width != rows.shape[1]:
         rows = np.pad(rows, ((0, 0), (0, width - rows.shape[1])))
-    return (outer @ (rows * signs).reshape(len(rows), -1, _SIDE) @ inner).reshape(len(rows), width)
+    return (outer @ (rows * signs).reshape(len(rows), -1, SIDE) @ inner).reshape(len(rows), width)
 
 
 @functools.cache
-def _rotation(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def rotation_tables(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The signs and the two sides' transforms. The `project` kernel applies them to hidden states."""
     # From a hash, because a saved screen needs the same signs in every version of NumPy.
     signs = np.frombuffer(hashlib.shake_128(b"screen").digest(width), np.uint8) % 2 * np.float32(2) - 1
 
@@ -141,7 +137,7 @@ def _rotation(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         middles = np.arange(size) + 0.5
         return (math.sqrt(2 / size) * np.cos(np.pi / size * np.outer(middles, middles))).astype(np.float32)
 
-    return signs, cosines(width // _SIDE), cosines(_SIDE)
+    return signs, cosines(width // SIDE), cosines(SIDE)
 
 
 def _layouts(isa: Isa) -> list[Layout | LineLayout]:
