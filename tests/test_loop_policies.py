@@ -170,6 +170,19 @@ def test_drift_is_cut_although_the_detector_may_not_see_it(name):
     assert 0 < len(read(text, prompt)[0]) < len(text) / 4
 
 
+def test_stray_words_do_not_end_a_rut_unless_the_prompt_has_them():
+    strays, phrases = ["joy", "calm", "hope", "pride", "age", "luck", "trust", "fear"], ["a sense of ", "a source of "]
+    text = "".join("".join(drawn(phrases, 70 + number, [9, 1])) + stray + " " for number, stray in enumerate(strays))
+    assert len(read(text)[0]) < len(text) / 2
+    assert read(text, " ".join(strays))[0] == text
+
+
+def test_a_form_letter_with_one_new_word_each_time_is_no_rut():
+    words = ["".join(letters) for letters in permutations("abcdef", 3)]
+    text = "".join(f"Dear {name} " + " ".join(words) + ".\n" for name in map("".join, permutations("wxyz")))
+    assert read(text)[0] == text
+
+
 def test_drift_that_is_left_in_time_is_delivered_whole():
     text = rows("goes to #, ", range(1, 210))
     delivered, held = read(text + "and there it ends. " + text)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from ggufio import GGUFFile
 from ternary.loops import Loop, find_loop
 from ternary.loops.escape import Escape
+from ternary.loops.exact import ExactCycles, kept_span
 from ternary.loops.steering import Steering
 from ternary.sampling import Candidates, Sampler, SamplingOptions
 from ternary.tokenizer import Tokenizer
@@ -75,6 +77,16 @@ def test_cycles_with_repeats_inside_are_caught_in_time(cycle, lead):
     loop = find_loop(ids)
     repeated = ids[loop.start : loop.start + loop.period * loop.repeats]
     assert repeated == repeated[: loop.period] * loop.repeats
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 5)), max_size=5))
+def test_the_surplus_is_what_lies_past_any_cycles_kept_span(parts):
+    tokens, cycles, matches = [], ExactCycles([]), Counter()
+    for token in (token for cycle, copies in parts for token in cycle * copies):
+        matches = Counter({p: matches[p] + 1 for p in range(1, len(tokens) + 1) if tokens[-p] == token})
+        tokens.append(token)
+        cycles.update(tokens)
+        assert cycles.surplus == max([0, *(count + p - kept_span(p) for p, count in matches.items())])
 
 
 def test_a_16_token_sentence_from_token_48_is_caught_before_128():

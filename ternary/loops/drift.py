@@ -14,6 +14,8 @@ from ternary.loops.record import Loop
 from ternary.sampling import Piece
 
 WINDOW = 320  # tokens without a new word or number
+# A rut is a window of prose in which few words are distinct. So many new words in it are no news.
+MOST_DISTINCT_IN_RUT, MOST_STRAYS = 0.125, 2
 PHRASE, FEWEST_COPIES, PHRASE_REACH = 8, 3, 640  # in words: a phrase with fewer copies in that reach is rare
 MOST_RARE_PHRASES = 0.5
 MOST_SINGLE_SENTENCES, FEWEST_SENTENCES = 0.5, 4
@@ -40,6 +42,7 @@ class Drift:
         self._words: list[bytes] = []
         self._vocabulary = {COUNTER}
         self._starts = deque[tuple[int, int]](maxlen=WINDOW // CHECK_EVERY)  # of each look's bytes and words
+        self._arrivals = deque[int](maxlen=MOST_STRAYS + 1)  # of the latest new words
         self._last_news, self._last_step = 0, -WINDOW
         self.is_heading_somewhere = False
 
@@ -57,14 +60,30 @@ class Drift:
                     self._last_news = length
         self._words += words
         if not self._vocabulary.issuperset(words):
-            self._vocabulary.update(words)
-            self._last_news = length
+            new = set(words) - self._vocabulary
+            self._vocabulary |= new
+            self._arrivals += [length] * len(new)
+            if not self._are_strays(new, length):
+                self._last_news = length
         is_counting = length - self._last_step < WINDOW
         self.is_heading_somewhere = is_counting and self._counters.is_heading_somewhere()
-        if length - self._last_news < WINDOW or self.is_heading_somewhere or not self._is_stale(is_counting):
+        if length - self._last_news < WINDOW or self.is_heading_somewhere:
             self.loop = None
-        else:
-            self.loop = self.loop or self._describe(length)
+        elif not (self.loop and self._is_rut()):
+            self.loop = (self.loop or self._describe(length)) if self._is_stale(is_counting) else None
+
+    def _are_strays(self, new: set[bytes], length: int) -> bool:
+        """A model that has sunk to a handful of words still drops in another now and then."""
+        is_rare = len(self._arrivals) > MOST_STRAYS and length - self._arrivals[0] >= WINDOW
+        return is_rare and self._is_rut() and not any(word in self._prompt_text for word in new)
+
+    def _is_rut(self) -> bool:
+        text, words = self._window()
+        return len(set(words)) <= MOST_DISTINCT_IN_RUT * len(words) and _is_prose(text, words)
+
+    def _window(self) -> tuple[bytes, list[bytes]]:
+        first_byte, first_word = self._starts[0]
+        return bytes(self._text[first_byte : self._read]), self._words[first_word:]
 
     def _take_words(self, tokens: list[int]) -> list[bytes]:
         self._text += b"".join(map(self._piece, tokens)).lower()
@@ -75,12 +94,10 @@ class Drift:
         return words
 
     def _is_stale(self, is_counting: bool) -> bool:
-        first_byte, first_word = self._starts[0]
-        text, words = bytes(self._text[first_byte : self._read]), self._words[first_word:]
+        text, words = self._window()
         if len(words) <= PHRASE or len(text) > LONGEST_MEAN_WORD * len(words):
             return False
-        numbers, marks = len(NUMBER.findall(text)), len(MARK.findall(text))
-        is_prose = len(words) - numbers >= max(FEWEST_WORDS_PER_MARK * marks, FEWEST_WORDS_PER_NUMBER * numbers)
+        is_prose = _is_prose(text, words)
         if not is_prose and not (is_counting and self._counters.has_overrun()):
             return False
         copies = Counter(phrases(self._words[-max(PHRASE_REACH, len(words)) :], PHRASE))
@@ -97,7 +114,7 @@ class Drift:
         return len(sentences) >= FEWEST_SENTENCES and single > MOST_SINGLE_SENTENCES * len(sentences)
 
     def _describe(self, length: int) -> Loop:
-        words = self._words[self._starts[0][1] :]
+        _, words = self._window()
         period = max(WINDOW * len(set(phrases(words, 2))) // len(words), 1)
         span = length - self._last_news
         return Loop(self._last_news, period, span // period)
@@ -109,3 +126,8 @@ class Drift:
     @cached_property
     def _prompt_copies(self) -> Counter[tuple[bytes, ...]]:
         return Counter(phrases(WORD.findall(self._prompt_text), PHRASE))
+
+
+def _is_prose(text: bytes, words: list[bytes]) -> bool:
+    numbers, marks = len(NUMBER.findall(text)), len(MARK.findall(text))
+    return len(words) - numbers >= max(FEWEST_WORDS_PER_MARK * marks, FEWEST_WORDS_PER_NUMBER * numbers)
