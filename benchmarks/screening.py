@@ -42,7 +42,7 @@ def check(llm: LLM, hidden: np.ndarray, k: int) -> list[tuple[float, ...]]:
         margins, best = np.sqrt(variances[: len(logits)]), np.flatnonzero(logits >= level)
         before = head.rescored
         found = head.screened(row, k, _NONE, None)
-        same = found is None or (np.isin(best, found.ids).all() and np.array_equal(found.values, logits[found.ids]))
+        same = found is None or (np.isin(best, found[0]).all() and np.array_equal(found[1], logits[found[0]]))
         worst = ((logits - estimates) / margins)[best].max() * STANDARD_ERRORS
         figures.append((not same, (estimates + margins >= level).mean(), head.rescored - before, found is None, worst))
     return figures

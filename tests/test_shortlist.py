@@ -31,13 +31,13 @@ def test_it_holds_the_touched_rows_and_the_best_others(head_and_states, seed, k,
     fixed = np.sort(rng.choice(np.argsort(-logits)[:100], touched, replace=False))
     others = np.setdiff1d(np.flatnonzero(allowed), fixed)
     expected = np.union1d(fixed[allowed[fixed]], others[np.argsort(-logits[others])[:k]])
-    found = head.screened(row, k, fixed, None if share == 1 else allowed)
-    assert np.array_equal(np.sort(found.ids), expected) and np.array_equal(found.values, logits[found.ids])
+    ids, values = head.screened(row, k, fixed, None if share == 1 else allowed)
+    assert np.array_equal(np.sort(ids), expected) and np.array_equal(values, logits[ids])
 
 
 def test_too_many_rows_near_the_best_leave_it_to_the_whole_head(head_and_states):
     head, states = head_and_states
     head.take(np.stack([states[0] * 0, states[0]]))
     assert head.screened(0, 5, NONE, None) is None
-    assert len(head.screened(1, 5, NONE, None).ids) == 5
-    assert not head.candidates(0, (5, NONE), None).values.any()
+    assert len(head.screened(1, 5, NONE, None)[0]) == 5
+    assert not head.candidates(0, (5, NONE), None)[1].any()

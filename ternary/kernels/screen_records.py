@@ -1,10 +1,10 @@
-"""What Python and the kernels that screen the output head agree on."""
+"""What Python and the kernels that find the best logits agree on."""
 
 from ternary.kernels.records import declare_arguments, record_type
 
 SIDE = 64  # a row is rotated as a rectangle of this width
 RECENT_STATES = 64  # whose mean is the next centre
-SIFT_LOT = 64  # rows in an item of `sift`
+LOT = 64  # rows in an item of `sift` or `peaks`
 STAGE = record_type("weights scales carries variances")
 # One hidden state. `share` is its length along the centre, `rest_squared` the square of the rest's, and `offset` what
 # its estimates lack. `sift` leaves the rows that may reach `level` among the `found`.
@@ -16,6 +16,7 @@ SHORTLIST = record_type("best likeliest fixed listed scored overflows rescored",
 declare_arguments(
     "project", "input input_stride out out_stride columns group factors outer inner mean centre queries recent seen"
 )
+declare_arguments("peaks", "input input_stride columns out out_stride")
 _FOUND = "query found found_logits"
 declare_arguments("sift", f"{_FOUND} rows columns segments stages stage_count centre peaks")
 declare_arguments("shortlist", f"{_FOUND} shortlist ids logits exact picks places tile limit round rescored_rows")

@@ -9,14 +9,16 @@ from ternary.kernels import memory
 from ternary.kernels.layout import PackedMatrix
 from ternary.kernels.linear import Product, linear
 from ternary.kernels.pool import Pool
-from ternary.kernels.program import Program
+from ternary.kernels.program import Call, Program
+from ternary.kernels.screen_records import LOT
 from ternary.model.config import NO_HEAD
 from ternary.model.screener import Screener
 from ternary.model.shortlist import Logits, Shortlist
 from ternary.model.weights import Weights
 
 HEAD_ROWS = 96  # hidden states at a time
-_STRIPES = 1024
+_LOTS_PER_CANDIDATE = 4  # with fewer, the peaks rule out too little
+_IN_LOT = np.arange(LOT)
 _NON_FINITE = "the model gave non-finite logits: the file's weights are corrupt, or overflow"
 
 
@@ -43,6 +45,9 @@ class Head:
         self._hidden, self._logits = memory.rows(HEAD_ROWS, matrix.columns), memory.rows(HEAD_ROWS, matrix.rows)
         self._whole = Program(pool, HEAD_ROWS)
         linear(self._whole, self._hidden, [Product(matrix, self._logits)])
+        self._peaks = memory.rows(HEAD_ROWS, -(-matrix.rows // LOT))
+        rows = {"input": self._logits, "input_stride": self._logits.strides[0], "columns": matrix.rows}
+        self._whole.add(Call("peaks", {}), [self._peaks], **rows, out=self._peaks, out_stride=self._peaks.strides[0])
         self.screener = weights.screen and Screener(weights.screen, pool, self._hidden, group)
         if self.screener:
             self._shortlist = Shortlist(matrix, self._hidden, self.screener, pool)
@@ -71,7 +76,9 @@ class Head:
             self._weights.read_whole_head()
             self._whole.run(self._count)
             self._has_logits = True
-        return check_finite(self._logits[row])
+        if math.isnan(self._peaks[row].max()):
+            raise ModelError(_NON_FINITE)
+        return self._logits[row]
 
     def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Logits:
         """Exact logits in any order, among the `allowed`. With `needs`, at least its ids and the k best others.
@@ -82,14 +89,12 @@ class Head:
             return found
         logits = self.logits(row)
         if allowed is not None:
-            return Logits(self._ids[allowed], logits[allowed])
-        if needs and needs[0] + len(needs[1]) <= _STRIPES // 4 < len(logits) // 16:
-            # Sampling from a few hundred logits is far cheaper than from all of a large vocabulary.
-            kept = logits >= _reached_by(logits, needs[0] + len(needs[1]))
-            kept[needs[1]] = True
-            ids = np.flatnonzero(kept)
-            return Logits(ids, logits[ids])
-        return Logits(self._ids, logits)
+            return self._ids[allowed], logits[allowed]
+        if needs and (count := needs[0] + len(needs[1])) * _LOTS_PER_CANDIDATE <= self._peaks.shape[1]:
+            ids = _likeliest(logits, self._peaks[row], count)
+            ids = np.array([*{*ids.tolist(), *needs[1].tolist()}]) if len(needs[1]) else ids
+            return ids, logits[ids]
+        return self._ids, logits
 
     def screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Logits | None:
         """None if the whole head would be as fast."""
@@ -117,7 +122,9 @@ class Head:
             screener.estimate(self._count)
 
 
-def _reached_by(values: np.ndarray, count: int) -> np.float32:
-    """A level that at least `count` values reach, and usually few more. There are several for each stripe."""
-    peaks = values[: len(values) // _STRIPES * _STRIPES].reshape(-1, _STRIPES).max(axis=0)
-    return np.partition(peaks, -count)[-count]
+def _likeliest(logits: np.ndarray, peaks: np.ndarray, count: int) -> np.ndarray:
+    """The ids of at least the `count` best. Sampling from those is far cheaper than from a large vocabulary."""
+    level = np.partition(peaks, -count)[-count]
+    ids = ((peaks >= level).nonzero()[0][:, None] * LOT + _IN_LOT).ravel()
+    ids = ids[: ids.searchsorted(len(logits))]
+    return ids[logits[ids] >= level]

@@ -14,7 +14,7 @@ from ternary.kernels import memory
 from ternary.kernels.linear import Product, linear, quantize_for
 from ternary.kernels.pool import Pool
 from ternary.kernels.program import Call, Program
-from ternary.kernels.screen_records import QUERY, RECENT_STATES, SIFT_LOT, STAGE
+from ternary.kernels.screen_records import LOT, QUERY, RECENT_STATES, STAGE
 from ternary.model.weights.screen import Screen, rotation_tables
 
 _FIRST_REVIEW, _LONGEST_WAIT = 16, 256  # in hidden states. A new centre costs as much as screening three
@@ -79,7 +79,7 @@ class Screener:
     def ask(self, row: int, level: float = -math.inf, likeliest: int = 0) -> None:
         """Before a `sift` about this hidden state. Its peaks will hold about so many of the `likeliest` rows."""
         query = self._queries[row]
-        query.stripes = round_up(max(_FEWEST_STRIPES, _STRIPES_PER_ROW * likeliest), SIFT_LOT)
+        query.stripes = round_up(max(_FEWEST_STRIPES, _STRIPES_PER_ROW * likeliest), LOT)
         query.found, query.level = 0, level - query.offset
 
     def reaching(self, row: int, level: float) -> np.ndarray:

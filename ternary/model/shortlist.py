@@ -1,7 +1,5 @@
 """The best logits of one hidden state, from one program that screens the head's rows and rescores the survivors."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ternary.kernels import memory
@@ -16,10 +14,7 @@ _MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fa
 _MOST_TILES_RESCORED = 1 / 2  # rows that share a tile make the true share smaller
 _SPARE_ROWS = 4  # so that greedy sampling, too, seldom starts from the wrong row
 
-
-class Logits(NamedTuple):
-    ids: np.ndarray
-    values: np.ndarray
+Logits = tuple[np.ndarray, np.ndarray]  # ids, and their logits
 
 
 class Shortlist:
@@ -68,4 +63,4 @@ class Shortlist:
         self.program.run(1)
         if record.overflows or not record.scored:
             return None, record.check
-        return Logits(self._ids[: record.scored], self._logits[: record.scored]), record.check
+        return (self._ids[: record.scored], self._logits[: record.scored]), record.check

@@ -8,7 +8,7 @@ from typing import Any
 
 from ternary.kernels.isa import Isa
 from ternary.kernels.lines import LineLayout
-from ternary.kernels.screen_records import QUERY, SIFT_LOT, STAGE
+from ternary.kernels.screen_records import LOT, QUERY, STAGE
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.picks import PADDING_BYTES, Picks, multiply_rows
 from ternary.kernels.source.products import segment_at
@@ -20,8 +20,8 @@ from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, extend
 _MOST_LOTS = 512  # at a time
 
 _scratch = Scratch()
-_PICKS, _ESTIMATES = (_scratch.take(4 * _MOST_LOTS * SIFT_LOT + PADDING_BYTES) for _ in range(2))
-_SUMS = _scratch.take(4 * _MOST_LOTS * SIFT_LOT + PADDING_BYTES)
+_PICKS, _ESTIMATES = (_scratch.take(4 * _MOST_LOTS * LOT + PADDING_BYTES) for _ in range(2))
+_SUMS = _scratch.take(4 * _MOST_LOTS * LOT + PADDING_BYTES)
 
 
 def _stage(e: Emitter, a: Record, number: Value | int) -> Record:
@@ -89,9 +89,9 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
     def sift_lots(e: Emitter, a: Record, thread: Record, first: Value, stop: Value) -> None:
         query, picks, estimates = _query(e, a), Picks(e, thread.work + _PICKS), thread.work + _ESTIMATES
         with e.when(a.peaks > 0):
-            _list_peaks(e, a, picks, first * SIFT_LOT, stop * SIFT_LOT)
+            _list_peaks(e, a, picks, first * LOT, stop * LOT)
         with e.when(a.peaks.equals(0)):
-            _list_survivors(e, a, picks, first * SIFT_LOT, stop * SIFT_LOT)
+            _list_survivors(e, a, picks, first * LOT, stop * LOT)
         for index in e.range(picks.count.value):
             e.store(estimates + 4 * index, e.scalar(F32, query.estimates + 4 * picks[index]))
         for number in e.range(a.stage_count - 1):
@@ -105,7 +105,7 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
 
     @inline
     def count_lots(e: Emitter, a: Record) -> Value:
-        return ((a.peaks > 0).choose(_query(e, a).stripes, a.rows) + (SIFT_LOT - 1)) // SIFT_LOT
+        return ((a.peaks > 0).choose(_query(e, a).stripes, a.rows) + (LOT - 1)) // LOT
 
     def sift(a: Any, thread: Any) -> None:
         while claim_neighbour(thread, count_lots(a)):

@@ -22,7 +22,7 @@ from ternary.kernels.isa import Isa
 from ternary.kernels.layout import Layout, PackedMatrix
 from ternary.kernels.lines import LineLayout, middle_code
 from ternary.kernels.records import CACHE_LINE
-from ternary.kernels.screen_records import SIDE, SIFT_LOT
+from ternary.kernels.screen_records import LOT, SIDE
 from ternary.model.weights import repack
 from ternary.model.weights.image import Image
 
@@ -146,4 +146,4 @@ def _layouts(isa: Isa) -> list[Layout | LineLayout]:
 
 
 def _figures_bytes(rows: int) -> int:
-    return 4 * _STAGES * 2 * round_up(rows, SIFT_LOT)
+    return 4 * _STAGES * 2 * round_up(rows, LOT)
