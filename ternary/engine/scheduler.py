@@ -140,6 +140,8 @@ class Scheduler:
         feeds = {
             generation: _next_tokens(generation, state, guesses[generation]) for generation, state in writing.items()
         }
+        if len(writing) == len(running):
+            return feeds
         # Each request gets an equal part of the room. The shortest go first, and leave what they do not need.
         groups = ([entry for entry in request.running.items() if entry[0] not in writing] for request in self._requests)
         reading = sorted(filter(None, groups), key=lambda group: sum(_unread(*entry) for entry in group))
@@ -163,7 +165,9 @@ class Scheduler:
                     break
                 right += 1
             length = len(feed.state.tokens) - len(guesses) + right
-            feed.state.rewind(length if generation.done else min(length, len(generation.history) - 1))
+            length = length if generation.done else min(length, len(generation.history) - 1)
+            if length < len(feed.state.tokens):
+                feed.state.rewind(length)
         except BaseException as error:  # a user's sampling stage may raise anything
             feed.state.rewind(0)
             generation.fail(error)

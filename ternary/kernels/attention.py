@@ -2,19 +2,20 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 from ternary.kernels import memory, records
-from ternary.kernels.attention_records import BATCH, SPAN_QUERIES, SPLIT_TOKENS, factor_bytes, partial_bytes
+from ternary.kernels.attention_records import BATCH, SPAN, SPAN_QUERIES, SPLIT_TOKENS, factor_bytes, partial_bytes
 from ternary.kernels.kv_layout import chunk_count, head_bytes, window_chunks
 from ternary.kernels.linear import Norm
 from ternary.kernels.program import Call, Program
 from ternary.kernels.rope import Angles, Rope
 
 _PIECES_PER_THREAD = 8
+_SPAN_WORDS, _POSITION_WORD = SPAN.itemsize // 8, (SPAN.names or ()).index("position")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class AttentionKernels:
         self._batch = memory.zeros(1, BATCH)
         [self._planned] = memory.structures(self._batch)
         self._runs: Sequence[AttentionRun] = ()
+        self._alone: Hashable = None  # for a lone token, all that its pieces depend on but its position
         self._spans = self._pieces = array("q")  # of SPAN records
 
     def record(
@@ -101,7 +103,13 @@ class AttentionKernels:
             assert not (passing and position)
             self._angles.set_rows(row, position, count)
             row += count
-        self._cut_into_pieces(runs, alone=not _is_several(row))
+        alone = None if _is_several(row) else (chunks.buffer_info(), seen, passing)
+        if alone and alone == self._alone:  # from one lone token to the next, mostly just its position changes
+            for spans in (self._spans, self._pieces):
+                for start in range(0, len(spans), _SPAN_WORDS):
+                    spans[start + _POSITION_WORD] = position
+        else:
+            self._cut_into_pieces(runs, alone)
 
     def narrow(self, rows: Sequence[int], wanted: Sequence[int]) -> None:
         """Between storing and attending: go on with only these rows, the last `wanted` of each run."""
@@ -110,8 +118,8 @@ class AttentionKernels:
         ends = zip(self._runs, wanted, strict=True)
         self._cut_into_pieces([run._replace(position=run.position + run.tokens - n, tokens=n) for run, n in ends])
 
-    def _cut_into_pieces(self, runs: Sequence[AttentionRun], alone: bool = False) -> None:
-        shape, self._runs = self._shape, runs
+    def _cut_into_pieces(self, runs: Sequence[AttentionRun], alone: Hashable = None) -> None:
+        shape, self._runs, self._alone = self._shape, runs, alone
         span_tokens = max(1, SPAN_QUERIES * shape.kv_heads // shape.heads)
         spans: list[tuple[int, ...]] = []
         row = 0
@@ -133,7 +141,7 @@ class AttentionKernels:
         batch = self._planned
         batch.spans, batch.span_count = self._spans.buffer_info()[0], len(spans)
         batch.pieces, batch.piece_count = self._pieces.buffer_info()[0], len(pieces)
-        batch.split, batch.alone = len(pieces) > len(spans), alone
+        batch.split, batch.alone = len(pieces) > len(spans), bool(alone)
 
     def _common(self, layer: int) -> dict[str, Any]:
         shape = self._shape

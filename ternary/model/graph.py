@@ -62,9 +62,7 @@ class Model:
         """Extend each sequence by its tokens. Returns the wanted hidden states, after the final norm, in order."""
         tokens = [token for feed in feeds for token in feed.tokens]
         # Kernels check no bounds.
-        if not 0 < len(tokens) <= BATCH_TOKENS or any(
-            len(f.state.tokens) + len(f.tokens) > self.context for f in feeds
-        ):
+        if not 0 < len(tokens) <= BATCH_TOKENS or max(map(_end, feeds)) > self.context:
             raise TernaryError("the tokens do not fit in one pass or in the context")
         try:
             self._weights.embed(tokens, self._x)
@@ -101,3 +99,7 @@ class Model:
             self._tail.narrow(rows, wanted)
             self.program.run(len(rows), start=self._tail.step)
         return len(rows)
+
+
+def _end(feed: Feed) -> int:
+    return len(feed.state.tokens) + len(feed.tokens)

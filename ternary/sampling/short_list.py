@@ -9,11 +9,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import itemgetter
 
 from ternary.sampling.candidates import Candidates, Stage
 from ternary.sampling.filters import MinP, Temperature, TopK, TopP, Typical
 
 _LONGEST = 128
+_COST, _ID = itemgetter(0), itemgetter(1)
 _FILTERS = TopK, Typical, TopP, MinP, Temperature
 
 
@@ -37,20 +39,21 @@ class ShortList:
 
     def ranked(self, candidates: Candidates, banned: Set[int]) -> list[tuple[float, int]]:
         """The top k as negated logits and ids, best first."""
-        if len(candidates) > 2 * _LONGEST + len(banned):
+        if len(candidates.ids) > 2 * _LONGEST + len(banned):
             candidates = TopK(self.top_k + len(banned))(candidates, ())
         pairs = zip(candidates.logits.tolist(), candidates.ids.tolist(), strict=True)
         return sorted([(-logit, token) for logit, token in pairs if token not in banned])[: self.top_k]
 
     def draw(self, ranked: list[tuple[float, int]], point: float) -> int:
         """`point` is the random number. The best logit must be finite."""
-        best, count = ranked[0][0], len(ranked)
+        best, count, exp = ranked[0][0], len(ranked), math.exp
         if self.top_p < 1:
-            masses = list(accumulate([math.exp(best - cost) for cost, _ in ranked]))
+            masses = list(accumulate([exp(best - cost) for cost, _ in ranked]))
             count = bisect_left(masses, self.top_p * masses[-1]) + 1
-        limit = best - math.log(self.min_p) if self.min_p > 0 else math.inf
-        kept = sorted([(token, cost) for cost, token in ranked[:count] if cost <= limit])
-        if len(kept) == 1:
-            return kept[0][0]
-        masses = list(accumulate([math.exp((best - cost) / self.temperature) for _, cost in kept]))
-        return kept[bisect_right(masses, point * masses[-1])][0]
+        if self.min_p > 0:
+            count = bisect_right(ranked, best - math.log(self.min_p), hi=count, key=_COST)
+        if count == 1:
+            return ranked[0][1]
+        kept, temperature = sorted(ranked[:count], key=_ID), self.temperature
+        masses = list(accumulate([exp((best - cost) / temperature) for cost, _ in kept]))
+        return kept[bisect_right(masses, point * masses[-1])][1]

@@ -62,7 +62,9 @@ class BytePairModel:
                 check_count(len(ids), limit)
 
     def spelling(self, token: int) -> bytes:
-        return bytes_of(self._vocabulary.tokens[token].decode(errors="replace"))
+        spelled = self._vocabulary.tokens[token]
+        plain = spelled.replace(_SYMBOLS[ord(" ")], b" ")  # which is all that most tokens need
+        return plain if plain.isascii() else bytes_of(spelled.decode(errors="replace"))
 
     def _fewest_tokens(self, word: bytes) -> int:
         """No token of a word is longer than the longest that its bytes can spell."""

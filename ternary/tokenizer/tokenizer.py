@@ -50,6 +50,7 @@ class Tokenizer:
         is_2b4t = _is_2b4t(metadata, vocabulary)
         self._model = self._load_model(is_2b4t)
         self.user_ids = frozenset(vocabulary.of_type(TokenType.USER_DEFINED))
+        self._silent_ids = self.control_ids.union(vocabulary.of_type(TokenType.UNUSED))
         self.normalizer = Normalizer(vocabulary, is_sentence_piece=vocabulary.name("model") == "llama")
         self._added_tokens = AddedTokens(vocabulary, self.normalizer)
 
@@ -150,11 +151,11 @@ class Tokenizer:
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds to a running text: none for a control token, or for padding."""
         spelling = self.spelling(token)
-        return b"" if token in self.control_ids or self._vocabulary.types.item(token) == TokenType.UNUSED else spelling
+        return b"" if token in self._silent_ids else spelling
 
     def spelling(self, token: int) -> bytes:
         """Like `piece`, but with control tokens spelled out."""
-        if isinstance(token, bool) or not isinstance(token, int | Integral):
+        if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
             raise TernaryError(f"a token id must be an integer, not {type(token).__name__}")
         if not 0 <= token < len(self):
             raise TernaryError(f"token id {token} is outside the vocabulary of {len(self)} tokens")
