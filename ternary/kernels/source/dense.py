@@ -70,20 +70,21 @@ def build(isa: Isa, format: str, tail: int) -> Kernel:
                     e.store(copy, e.constant(I32, -1))  # NaN in every format: a failed read must not pass
 
     @inline
-    def write_rows(e: Emitter, a: Record, results: Value, token: Value, first: Value) -> None:
+    def write_rows(e: Emitter, a: Record, results: Value, token: Value, first: Value, count: Value) -> None:
         out, combine, rows_left = a.out + token * a.out_stride + first * 4, a.combine, a.rows - first
-        for index in e.range(_ROW_BLOCK // lanes):
+        for index in e.range(count // lanes):
             product = e.load(F32, results + index * isa.vector_bytes) * a.scale
             emit_output(e, combine, out + index * isa.vector_bytes, product, rows_left - index * lanes)
 
     def dense(a: Any, thread: Any) -> None:
         results, addresses = thread.work + results_at, thread.work + addresses_at
-        row_blocks = (a.rows + _ROW_BLOCK - 1) // _ROW_BLOCK
+        block = lanes if a.picks else _ROW_BLOCK  # picked rows are few, and slow to fetch
+        row_blocks = (a.rows + block - 1) // block
         while claim_neighbour(thread, row_blocks * ((a.tokens + _TOKEN_BLOCK - 1) // _TOKEN_BLOCK)):
             item = thread.item
-            first_row, first_token = item % row_blocks * _ROW_BLOCK, item // row_blocks * _TOKEN_BLOCK
+            first_row, first_token = item % row_blocks * block, item // row_blocks * _TOKEN_BLOCK
             count = least(_TOKEN_BLOCK, a.tokens - first_token)
-            for row in range(0, least(_ROW_BLOCK, a.rows - first_row), rows_at_once):
+            for row in range(0, least(block, a.rows - first_row), rows_at_once):
                 locate_rows(a, first_row + row, addresses)
                 for token in range(0, count, TOKEN_TILE):
                     activations = a.input + (first_token + token) * a.input_stride
@@ -92,6 +93,6 @@ def build(isa: Isa, format: str, tail: int) -> Kernel:
                     else:
                         four(a, addresses, activations, results + 4 * (token * _ROW_BLOCK + row))
             for token in range(count):
-                write_rows(a, results + 4 * token * _ROW_BLOCK, first_token + token, first_row)
+                write_rows(a, results + 4 * token * _ROW_BLOCK, first_token + token, first_row, block)
 
     return dense
