@@ -25,6 +25,7 @@ def _tile_product(layout: Layout, tokens: int, tiles: int = 1) -> Any:
     # Panels count on from one tile to the next.
     cells = list(itertools.product(range(tokens), range(tiles * isa.panels)))
     chains = 2 if tokens * tiles == 1 and isa.has_dot else 1  # enough independent sums to hide the latency
+    in_order = tokens > 1 and layout.levels > 4  # or LLVM does token after token, and spills the codes
     step_bytes, step_columns = layout.step_words * layout.word_bytes, 4 * layout.step_quads
     # A stretch is the fewest whole steps that are also whole segments. Steps in which a segment ends are unrolled.
     segment = layout.segment or layout.block
@@ -37,7 +38,7 @@ def _tile_product(layout: Layout, tokens: int, tiles: int = 1) -> Any:
         """The tiles are `apart` in bytes."""
         rows = [activations + token * a.input_stride for token in range(tokens)]
         segments = a.segments
-        sums = {cell: [ByteSum(e, layout.levels) for _ in range(chains)] for cell in cells}
+        sums = {cell: [ByteSum(e, layout.levels, in_order) for _ in range(chains)] for cell in cells}
         totals = {cell: Variable(e.full(F32, 0)) for cell in cells}
 
         def in_panel(address: Value, panel: int, size: int) -> Value:

@@ -263,13 +263,13 @@ class Emitter:
         turn = self.constant(I64, (8 * index - scale.bit_length() + 1) % 64)
         return self.pinned(self._intrinsic("llvm.fshr.i64", I64, packed, packed, turn)) & (255 * scale)
 
-    def pinned(self, value: Value) -> Value:
-        """The same value, which LLVM may no longer regroup with the arithmetic around it."""
+    def pinned(self, value: Value, in_order: bool = False) -> Value:
+        """The same value, which LLVM may no longer regroup with the arithmetic around it, or even move."""
         register = "r" if not value.lanes else "x" if self._has("avx2") else "w" if self._has("neon") else ""
         if not register:
             return value
         kind = ir.FunctionType(value.raw.type, [value.raw.type])
-        return Value(self.builder, self.builder.asm(kind, "", f"={register},0", [value.raw], side_effect=False))
+        return Value(self.builder, self.builder.asm(kind, "", f"={register},0", [value.raw], side_effect=in_order))
 
     def split_words(self, words: Value) -> tuple[Value, Value]:
         """The even and the odd int16 lanes, as int32."""
@@ -297,8 +297,8 @@ class ByteSum:
     counts emitted additions, so a machine-code loop must call `widen` at least every `capacity` additions.
     """
 
-    def __init__(self, e: Emitter, levels: int) -> None:
-        self._e, self._signed = e, levels > 128
+    def __init__(self, e: Emitter, levels: int, in_order: bool = False) -> None:
+        self._e, self._signed, self._in_order = e, levels > 128, in_order
         self._wide, self._narrow = Variable(e.full(I32, 0)), Variable(e.full(I16, 0))
         self._running = self._wide if e.isa.has_dot else self._narrow
         self._capacity, self._pending = self.capacity(levels), 0
@@ -327,10 +327,10 @@ class ByteSum:
             name = x86 if e.isa.unsigned_dot else "llvm.aarch64.neon.sdot.v4i32.v16i8"
             wide.value = e._intrinsic(name, wide.value.raw.type, wide.value, codes, activations)
             return
+        self._narrow.value = e.pinned(self._narrow.value + self._pair_products(codes, activations), self._in_order)
+        self._pending += 1
         if self._pending == self._capacity:
             self.widen()
-        self._narrow.value = e.pinned(self._narrow.value + self._pair_products(codes, activations))
-        self._pending += 1
 
     def widen(self) -> None:
         if not self._pending:
@@ -343,6 +343,8 @@ class ByteSum:
         else:
             even, odd = e.split_words(narrow)
             self._wide.value += even + odd
+        if self._in_order:
+            self._wide.value = e.pinned(self._wide.value, in_order=True)
         self._narrow.value, self._pending = e.full(I16, 0), 0
 
     def total(self) -> Value:
