@@ -7,7 +7,6 @@ from conftest import DEMO
 from ternary import LLM
 from ternary.kernels import density, tuning
 from ternary.kernels import isa as isas
-from ternary.model.weights import loading
 
 
 @pytest.fixture
@@ -15,11 +14,14 @@ def forget():
     def clear():
         tuning._crossover_seconds.cache_clear()
         tuning._prefers_many.cache_clear()
-        density.dense_pays.cache_clear()
 
     clear()
     yield clear
     clear()
+
+
+def is_dense(isa, threads, size=1 << 28):
+    return density.choose(isa, threads, size).row_scales
 
 
 def test_the_faster_kernel_serves_each_number_of_tokens_and_the_timing_is_kept(tmp_path, monkeypatch, forget):
@@ -39,18 +41,20 @@ def test_the_faster_kernel_serves_each_number_of_tokens_and_the_timing_is_kept(t
 
 
 @pytest.mark.parametrize(("dense_seconds", "expected"), [(0.85, True), (0.99, False), (1.3, False)])
-def test_trits_are_dense_where_that_is_faster(tmp_path, monkeypatch, forget, dense_seconds, expected):
+def test_trits_are_dense_where_that_is_faster(tmp_path, monkeypatch, dense_seconds, expected):
     monkeypatch.setenv("TERNARY_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(density, "_mix_seconds", lambda isa, threads: [dense_seconds if threads == 8 else 2, 1])
     timed = [isa for isa in isas.ALL if isa.name == "avxvnni" or "dotprod" in isa.features]
-    assert [[density.dense_pays(isa, threads) for threads in (2, 8)] for isa in timed] == [[False, expected]] * 2
+    assert [[is_dense(isa, threads) for threads in (2, 8)] for isa in timed] == [[False, expected]] * 2
 
 
-def test_plain_avx2_is_dense_from_eight_threads_whatever_a_timing_says(tmp_path, monkeypatch, forget):
+def test_plain_avx2_is_dense_from_eight_threads_whatever_a_timing_says(tmp_path, monkeypatch):
     monkeypatch.setenv("TERNARY_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(density, "_mix_seconds", lambda isa, threads: [0.8 if threads == 4 else 2, 1])
     avx2 = next(isa for isa in isas.ALL if isa.name == "avx2")
-    assert [density.dense_pays(avx2, threads) for threads in (2, 4, 6, 8)] == [False, True, False, True]
+    assert [is_dense(avx2, threads) for threads in (2, 4, 6, 8)] == [False, True, False, True]
+    assert is_dense(avx2, 2, 1 << 20) and is_dense(avx2, 2, 2 << 30)
+    assert density.choose(avx2, 2, 1 << 28) == (False, True, True)
 
 
 def test_the_timing_of_the_two_densities_runs(monkeypatch):
@@ -62,7 +66,7 @@ def test_no_choice_changes_a_bit(demo, monkeypatch):
     ids = list(range(100, 140))
     expected = demo.logits(ids)
     for dense, many in [(False, False), (False, True), (True, False), (True, True)]:
-        monkeypatch.setattr(loading, "is_dense_by_default", lambda isa, dense=dense: dense)
+        monkeypatch.setattr(density, "choose", lambda *_, dense=dense: density.Density(dense, dense, dense))
         monkeypatch.setattr(tuning.Crossover, "__call__", lambda self, tokens, many=many: many and tokens > 1)
         with LLM(DEMO) as llm:
             assert np.array_equal(llm.logits(ids), expected)

@@ -1,7 +1,7 @@
 """Whether trits take 1.6 bits or 2. The denser layout costs arithmetic, which is free once memory is the limit."""
 
 import contextlib
-import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +17,32 @@ _ROWS, _COLUMNS, _MATRICES = 8192, 2560, 48  # 250 MB, more than any cache
 _MIX = {1: 3, 4: 1}
 _MOST_TIME = 0.97  # two-bit words are better for longer passes still, so a tie goes to them
 _FILLING_THREADS = 8  # so many x86 cores fill a memory bus
+_TIMED_FROM_BYTES = 32 << 20  # a smaller model stays in the caches
+_MOST_LOOSE_BYTES = 1 << 30  # for a larger model, the memory that dense trits save counts for more than a timing
 
 
-def is_dense_by_default(isa: Isa) -> bool:
-    """With VBMI unpacking is nearly free, and without a dot product triples cost a lone token no more."""
-    return isa.byte_tables or not isa.has_dot
+class Density(NamedTuple):
+    """For each kind of ternary matrix, whether it takes the denser layout."""
+
+    row_scales: bool
+    group_scales: bool
+    one_zero_in_four: bool
 
 
-@functools.cache
-def dense_pays(isa: Isa, threads: int) -> bool:
-    if isa.byte_tables or not isa.dense_trits or (is_dense_by_default(isa) and threads >= _FILLING_THREADS):
-        return True
+def choose(isa: Isa, threads: int, low_bit_bytes: int) -> Density:
+    """For a model with so many bytes of such weights. Timings are made as needed."""
+    dense = isa.byte_tables or not isa.has_dot  # VBMI unpacks almost for free, and triples cost a lone token no more
+    is_settled = isa.byte_tables or (dense and (threads >= _FILLING_THREADS or low_bit_bytes > _MOST_LOOSE_BYTES))
+    if isa.dense_trits and low_bit_bytes >= _TIMED_FROM_BYTES and not is_settled:
+        dense = _dense_pays(isa, threads)
+    return Density(
+        row_scales=dense,
+        group_scales=dense or not isa.has_dot,  # without a dot product, a group's scale costs words more than triples
+        one_zero_in_four=dense or isa.dense_trits == "triples",  # at 1.25 bits they also take the least arithmetic
+    )
+
+
+def _dense_pays(isa: Isa, threads: int) -> bool:
     dense, plain = tuning.remembered(isa, ("density", threads), lambda: _mix_seconds(isa, threads))
     return bool(dense < _MOST_TIME * plain)
 

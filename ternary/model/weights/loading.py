@@ -18,8 +18,7 @@ import ggufio
 from ggufio import GGUFError, GGUFFile, Tensor
 from ternary import kernels
 from ternary.errors import ModelError, TernaryError
-from ternary.kernels import memory
-from ternary.kernels.density import dense_pays, is_dense_by_default
+from ternary.kernels import density, memory
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import DenseMatrix, Matrix, PackedMatrix
 from ternary.kernels.linear import scaled
@@ -39,7 +38,6 @@ SCREEN_FROM_TILES = 1500  # a quantized head is rescored by whole tiles, some 40
 CACHE_FROM_BYTES = 32 << 20  # a smaller model is repacked in a moment
 _SETTLED_SECONDS = 2  # the coarsest file time stamps: a younger file could change again unnoticed
 _MOST_THREADS = 8
-_MOST_LOOSE_BYTES = 1 << 30  # for a larger model, the memory that dense trits save counts for more than a timing
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -160,7 +158,7 @@ def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
     """About how much memory the weights take during generation, found from one row of each matrix."""
     *layers, head = find_matrices(file, config)
     screened = _worth_screening(head, isa)
-    packing = repack.Packing(isa, config.bitnet_activations, is_dense_by_default(isa))
+    packing = repack.Packing(isa, config.bitnet_activations, density.choose(isa, 1, 0))  # which times nothing
     total = screen.room_needed(isa, *head.shape) if screened else 0
     for matrix in layers if screened and not head.tensor.type.levels else [*layers, head]:
         if matrix.tensor.type.levels:
@@ -173,10 +171,7 @@ def resident_bytes(file: GGUFFile, config: Config, isa: Isa) -> int:
 
 def _packing(matrices: list[StoredMatrix], config: Config, isa: Isa, threads: int) -> repack.Packing:
     low_bit_bytes = sum(matrix.nbytes for matrix in matrices if 0 < matrix.tensor.type.levels <= 4)
-    dense = is_dense_by_default(isa)
-    if low_bit_bytes >= CACHE_FROM_BYTES and not (dense and low_bit_bytes > _MOST_LOOSE_BYTES):
-        dense = dense_pays(isa, threads)
-    return repack.Packing(isa, config.bitnet_activations, dense)
+    return repack.Packing(isa, config.bitnet_activations, density.choose(isa, threads, low_bit_bytes))
 
 
 def _worth_screening(head: StoredMatrix, isa: Isa) -> bool:

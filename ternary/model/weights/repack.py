@@ -12,6 +12,7 @@ import numpy as np
 
 from ggufio import Codes, TensorType
 from ggufio.types import round_up
+from ternary.kernels.density import Density
 from ternary.kernels.isa import Isa
 from ternary.kernels.layout import FINE_INPUT, TERNARY_BLOCK, Layout, PackedMatrix, word_layout
 from ternary.kernels.lines import LineLayout, Skips
@@ -28,11 +29,11 @@ class Packing:
 
     isa: Isa
     bitnet: bool  # the model was trained with one activation scale for a token
-    dense: bool  # as in `Layout`
+    density: Density
 
     def ternary(self, skips: Skips | None = None) -> Layout | LineLayout:
         """For trits with one scale a row."""
-        tiled = Layout(self.isa, 3, 1, 0, dense=self.dense)
+        tiled = Layout(self.isa, 3, 1, 0, dense=self.density.row_scales)
         return LineLayout(self.isa, tiled.base3, by_column=skips == "columns") if skips else tiled
 
 
@@ -44,13 +45,13 @@ def layouts(matrix: StoredMatrix, packing: Packing) -> Iterator[Layout | LineLay
         yield packing.ternary(matrix.skips) if is_ternary else Layout(isa, kind.levels, kind.zero, 0)
         return
     if kind.name == "STQ1_0":
-        dense = packing.dense or isa.dense_trits == "triples"  # at 1.25 bits it also takes the least arithmetic
+        dense = packing.density.one_zero_in_four
         yield Layout(isa, 3, 1, kind.group, half_scales=True, dense=dense, one_zero_in_four=True)
         return
     # Outliers crush their neighbours under a shared scale, unless training or a rotation has dealt with them.
     # The TQ types keep llama.cpp's one scale for 256, as all types keep its answers.
     fine = not bitnet and not matrix.rotation and FINE_INPUT < kind.group < TERNARY_BLOCK
-    dense = packing.dense or not isa.has_dot  # without a dot product, a group's scale costs words more than triples
+    dense = packing.density.group_scales
     if _is_binary(kind) or (kind.levels <= 4 and kind.zero == 1 and not kind.has_mins):
         # Whole-row scales go with whole-token activation scales, which only BitNet's training makes safe.
         if bitnet and not _is_binary(kind):
