@@ -62,6 +62,6 @@ def install():
         return intrinsic(e, name, result, *arguments)
 
     Emitter._intrinsic = spelled_out
-    Emitter.pinned = lambda e, value: value if e.isa.name.endswith(SUFFIX) else pinned(e, value)
+    Emitter.pinned = lambda e, x, in_order=False: x if e.isa.name.endswith(SUFFIX) else pinned(e, x, in_order)
     for module in (loader, compiler):
         module.target_options = lambda isa: target_options(real[0] if isa.name.endswith(SUFFIX) else isa)

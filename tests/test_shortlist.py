@@ -1,10 +1,11 @@
-"""The screened head's shortlist against the whole head's logits."""
+"""The candidates that a head gives to sampling, screened or not, against all of its logits."""
 
 import numpy as np
 import pytest
 from conftest import DEMO
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from model_files import random_model, rewritten, tensor
 
 from ternary import LLM
 from ternary.evaluation.scores import hidden_states
@@ -41,3 +42,26 @@ def test_too_many_rows_near_the_best_leave_it_to_the_whole_head(head_and_states)
     assert head.screened(0, 5, NONE, None) is None
     assert len(head.screened(1, 5, NONE, None)[0]) == 5
     assert not head.candidates(0, (5, NONE), None)[1].any()
+
+
+def test_a_whole_head_gives_sampling_only_the_touched_rows_and_the_likeliest(each_isa, tmp_path):
+    """Every logit is negative, so the zeros that pad the last lot would be its peak."""
+    source, rng = random_model(tmp_path / "source.gguf", width=96, ffn=96, heads=2), np.random.default_rng(0)
+    rows = tensor("output.weight", -rng.random((301, 96)))
+    with LLM(rewritten(source, tmp_path / "model.gguf", tensors=[rows])) as llm:
+        head = llm.loaded.engine().head
+        head.take(rng.random((96, 96)))
+        for row in range(96):
+            ids, values = head.candidates(row, (1, NONE), None)
+            assert ids.tolist() == [head.logits(row).argmax()] and values[0] == head.logits(row).max()
+
+
+@given(seed=st.integers(0, 99), k=st.integers(1, 10), touched=st.integers(0, 6))
+def test_the_likeliest_of_a_whole_head_hold_the_best(demo, seed, k, touched):
+    head, rng = demo.loaded.engine().head, np.random.default_rng(seed)
+    head.take(rng.normal(size=(1, demo.loaded.config.width)))
+    order = np.argsort(-head.logits(0))
+    fixed = np.sort(rng.choice([*order[:6], *order[-6:]], touched, replace=False))
+    ids, values = head.candidates(0, (k, fixed), None)
+    assert {*fixed, *order[~np.isin(order, fixed)][:k]} <= set(ids) and len(set(ids)) == len(ids) < len(order) / 4
+    assert np.array_equal(values, head.logits(0)[ids])
