@@ -25,8 +25,9 @@ def emit_rms_norm(e: Emitter, source: Value, weight: Value, columns: Value, epsi
             total.value = e.fma(x, x, total.value)
     squares = ((sums[0].value + sums[1].value) + (sums[2].value + sums[3].value)).reduce()
     scale = 1.0 / e.sqrt(squares / columns.to(F32) + epsilon) + squares * 0.0  # an overflow must not become zeros
-    for index in e.range(padded_bytes // size):
-        e.store(out + index * size, e.load(F32, source + index * size) * scale * e.load(F32, weight + index * size))
+    for index in e.range(padded_bytes // (_CHAINS * size)):
+        for at in ((index * _CHAINS + chain) * size for chain in range(_CHAINS)):
+            e.store(out + at, e.load(F32, source + at) * scale * e.load(F32, weight + at))
 
 
 @inline

@@ -15,7 +15,7 @@ from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
 
 def build(isa: Isa, group: int, rotation_block: int) -> Kernel:
-    lanes = isa.lanes
+    run = min(4 * isa.lanes, group or 64)  # values at a time: four vectors of them narrow into one
     smallest = 1e-30 if group else 1e-5
     changed_at = Scratch().take(4 * (MAX_WIDTH + group))
 
@@ -26,15 +26,16 @@ def build(isa: Isa, group: int, rotation_block: int) -> Kernel:
         for segment in e.range((a.columns + width - 1) // width):
             floats, start = source + segment * width * 4, out + segment * width
             # As integers, magnitudes keep their order and NaN is the largest, so it reaches the scale.
-            largest = Variable(e.full(F32, smallest).view(I32))
-            for index in e.range(width // lanes):
-                largest.value = largest.value.at_least(e.load(F32, floats + index * 4 * lanes).magnitude().view(I32))
+            largest = Variable(e.constant(F32, smallest).spread(run).view(I32))
+            for index in e.range(width // run):
+                sizes = e.load(F32, floats + index * 4 * run, run).magnitude().view(I32)
+                largest.value = largest.value.at_least(sizes)
             factor = 127.0 / largest.value.reduce(Value.at_least).view(F32)
-            sums = Variable(e.full(I32, 0))
-            for index in e.range(width // lanes):
-                whole = e.round(e.load(F32, floats + index * 4 * lanes) * factor)
+            sums = Variable(e.constant(I32, 0).spread(run))
+            for index in e.range(width // run):
+                whole = e.round(e.load(F32, floats + index * 4 * run, run) * factor)
                 sums.value += whole
-                e.store(start + index * lanes, whole.to(I8))
+                e.store(start + index * run, whole.to(I8))
             total, scale, entry = sums.value.reduce(), 1.0 / factor, segment_at(e, segments, segment)
             entry.offset = (0 - a.twice_zero * total.to(I64)).signed_shift(1).to(I32)
             entry.scale, entry.sum = scale, total.to(F32) * scale
