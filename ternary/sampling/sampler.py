@@ -13,6 +13,8 @@ from ternary.sampling.filters import Temperature, TopK
 from ternary.sampling.options import SamplingOptions
 from ternary.sampling.short_list import ShortList
 
+_MOST_COPIED = 1024
+
 
 class Sampler:
     """Chooses the tokens of one sequence, never a `banned` one. The stages in `first` run before the options' chain."""
@@ -100,8 +102,10 @@ class Sampler:
 
 
 def _by_id(candidates: Candidates) -> Candidates:
-    """So that no choice depends on how the head has found them."""
-    return candidates if (candidates.ids[1:] > candidates.ids[:-1]).all() else candidates.keep(candidates.ids.argsort())
+    """So that no choice depends on how the head has found them. A stage may keep a short list, so that is a copy."""
+    if len(candidates) > _MOST_COPIED and (candidates.ids[1:] > candidates.ids[:-1]).all():
+        return candidates
+    return candidates.keep(candidates.ids.argsort())
 
 
 def _check_choice(candidates: Candidates) -> None:
