@@ -18,7 +18,6 @@ from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour, extend_claim
 
 _MOST_LOTS = 512  # at a time
-_DEPTHS_AHEAD = 4
 
 _scratch = Scratch()
 _PICKS, _ESTIMATES = (_scratch.take(4 * _MOST_LOTS * LOT + PADDING_BYTES) for _ in range(2))
@@ -48,28 +47,23 @@ def _list_survivors(e: Emitter, a: Record, picks: Picks, first: Value, stop: Val
         picks.extend(row, _may_reach(query, estimate + centre * query.share, *margins) & (rows < a.rows.to(I32)))
 
 
-def _list_peaks(e: Emitter, a: Record, picks: Picks, first: Value, stop: Value, work: Value) -> None:
+def _list_peaks(e: Emitter, a: Record, picks: Picks, first: Value, stop: Value) -> None:
     """A stripe is every `stripes`-th row, since the likely tokens lie close together."""
-    query, size, vectors = _query(e, a), e.isa.vector_bytes, (stop - first) // e.isa.lanes
-    estimates, centre, share, stripes = query.estimates, a.centre, query.share, query.stripes
-    peaks, best, end = work + _ESTIMATES, work + _SUMS, a.rows
-    for index in e.range(vectors):
-        e.store(peaks + index * size, e.full(F32, -3e38))
-        e.store(best + index * size, e.full(I32, -1))
-    for depth in e.range((end + stripes - 1 - first).at_least(0) // stripes):
-        start = first + depth * stripes
-        for index in e.range(vectors.at_most((end - start + (e.isa.lanes - 1)) // e.isa.lanes)):
-            row, at = start + index * e.isa.lanes, index * size
-            for values in (estimates, centre):
-                e.prefetch(values + 4 * (row + _DEPTHS_AHEAD * stripes))
-            logits, rows = e.load(F32, estimates + 4 * row) + e.load(F32, centre + 4 * row) * share, e.count_from(row)
-            better = (logits > e.load(F32, peaks + at)) & (rows < end.to(I32))
-            e.store(peaks + at, better.choose(logits, e.load(F32, peaks + at)))
-            e.store(best + at, better.choose(rows, e.load(I32, best + at)))
-    for stripe in e.range(stop - first):
-        row = e.scalar(I32, best + 4 * stripe)
-        e.store(picks.at(picks.count.value), row)
-        picks.count.value += (row >= 0).choose(e.constant(I64, 1), 0)
+    query = _query(e, a)
+    for index in e.range((stop - first) // e.isa.lanes):
+        peaks, best = Variable(e.full(F32, -3e38)), Variable(e.full(I32, -1))
+        start = first + index * e.isa.lanes
+        for depth in e.range((a.rows + query.stripes - 1 - start) // query.stripes):
+            row = start + depth * query.stripes
+            logits, rows = (
+                e.load(F32, query.estimates + 4 * row) + e.load(F32, a.centre + 4 * row) * query.share,
+                e.count_from(row),
+            )
+            better = (logits > peaks.value) & (rows < a.rows.to(I32))
+            peaks.value, best.value = better.choose(logits, peaks.value), better.choose(rows, best.value)
+        for lane in range(e.isa.lanes):
+            e.store(picks.at(picks.count.value), best.value.lane(lane))
+            picks.count.value += (best.value.lane(lane) >= 0).choose(e.constant(I64, 1), 0)
 
 
 def _refine(e: Emitter, layout: LineLayout, a: Record, thread: Record, picks: Picks, stage: Record) -> None:
@@ -95,7 +89,7 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
     def sift_lots(e: Emitter, a: Record, thread: Record, first: Value, stop: Value) -> None:
         query, picks, estimates = _query(e, a), Picks(e, thread.work + _PICKS), thread.work + _ESTIMATES
         with e.when(a.peaks > 0):
-            _list_peaks(e, a, picks, first * LOT, stop * LOT, thread.work)
+            _list_peaks(e, a, picks, first * LOT, stop * LOT)
         with e.when(a.peaks.equals(0)):
             _list_survivors(e, a, picks, first * LOT, stop * LOT)
         for index in e.range(picks.count.value):
