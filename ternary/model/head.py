@@ -76,8 +76,7 @@ class Head:
             self._weights.read_whole_head()
             self._whole.run(self._count)
             self._has_logits = True
-        if math.isnan(self._peaks[row].max()):
-            raise ModelError(_NON_FINITE)
+        check_finite(self._peaks[row])
         return self._logits[row]
 
     def candidates(self, row: int, needs: tuple[int, np.ndarray] | None, allowed: np.ndarray | None) -> Logits:
