@@ -222,7 +222,7 @@ def test_what_needs_names_is_enough_to_pick_the_same_token(seed, options):
 
 @settings(max_examples=300)
 @given(seeds, sizes, st.sampled_from([1, 3, 40, 128]), shares, shares, st.sampled_from([0, 1e-300, 0.3, 0.8, 5]))
-def test_a_short_list_chooses_what_the_stages_do(seed, size, top_k, top_p, min_p, temperature):
+def test_the_usual_ending_chooses_what_the_stages_do(seed, size, top_k, top_p, min_p, temperature):
     options = SamplingOptions(temperature, top_k, top_p, min_p, seed=seed)
     one_by_one = replace(options, stages=[*options.chain(), lambda candidates, history: candidates])
     samplers = [Sampler(each, size, None, banned=range(1, size, 9)) for each in (options, one_by_one)]

@@ -9,9 +9,9 @@ import numpy as np
 from ternary.errors import TernaryError
 from ternary.sampling.adjustments import LogitBias
 from ternary.sampling.candidates import Candidates, Piece, Stage
+from ternary.sampling.ending import Ending
 from ternary.sampling.filters import Temperature, TopK
 from ternary.sampling.options import SamplingOptions
-from ternary.sampling.short_list import ShortList
 
 _MOST_COPIED = 1024
 
@@ -35,10 +35,10 @@ class Sampler:
                 self._check_ids(stage.ids, "logit_bias")
         self._needs_may_change = any(hasattr(s, "touched") and type(s) is not LogitBias for s in self._stages)
         self._needs: tuple[int, np.ndarray] | None = None
-        self._short_list = ShortList.ending(self._stages)
-        self._array_stages = self._stages[: -self._short_list.stages] if self._short_list else self._stages
+        self._ending = Ending.of(self._stages)
+        self._array_stages = self._stages[: -self._ending.stages] if self._ending else self._stages
         self._left_out = frozenset[int]()
-        if self._short_list and len(self._array_stages) == len(ban):  # no stage would see the ban
+        if self._ending and len(self._array_stages) == len(ban):  # no stage would see the ban
             self._array_stages, self._left_out = [], frozenset(banned)
         # Python promises the same stream for a seed in every version and on every platform.
         self._random = random.Random(None if options.seed is None else int(options.seed))
@@ -66,13 +66,13 @@ class Sampler:
 
     def pick(self, candidates: Candidates, history: Sequence[int]) -> int:
         """The next token, from finite logits in any order. It takes one random number, whatever the candidates."""
-        if self._array_stages or not self._short_list:
+        if self._array_stages or not self._ending:
             candidates = self._filter(_by_id(candidates), history)
         point = self._random.random()
-        if self._short_list:
-            ranked = self._short_list.ranked(candidates, self._left_out)
+        if self._ending:
+            ranked = self._ending.ranked(candidates, self._left_out)
             _check_best(-ranked[0][0] if ranked else -math.inf)
-            return self._short_list.draw(ranked, point)
+            return self._ending.draw(ranked, point)
         cumulative = candidates.probabilities().cumsum()
         return int(candidates.ids[cumulative.searchsorted(point * cumulative[-1], side="right")])
 

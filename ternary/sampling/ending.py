@@ -20,7 +20,7 @@ _FILTERS = TopK, Typical, TopP, MinP, Temperature
 
 
 @dataclass(frozen=True)
-class ShortList:
+class Ending:
     stages: int  # how many it stands for
     top_k: int
     top_p: float = 1.0
@@ -28,7 +28,7 @@ class ShortList:
     temperature: float = 0.0
 
     @classmethod
-    def ending(cls, chain: Sequence[Stage]) -> "ShortList | None":
+    def of(cls, chain: Sequence[Stage]) -> "Ending | None":
         """None if the chain does not end in the usual way, or keeps too many."""
         match [stage if type(stage) in _FILTERS else None for stage in chain]:  # a subclass may do anything
             case [*_, Temperature(0)]:
