@@ -290,8 +290,9 @@ def test_a_path_uses_its_own_instructions_and_no_better_ones(pool):
 
     if pool.isa.name not in INSTRUCTIONS:
         pytest.skip("the path is emulated")
-    (wanted, forbidden), layout = INSTRUCTIONS[pool.isa.name], Layout(pool.isa, **TERNARY)
-    assembly = compile_kernel(layout.kernel, pool.isa, {"layout": layout}).get_asm_str()
+    wanted, forbidden = INSTRUCTIONS[pool.isa.name]
+    layouts = [Layout(pool.isa, **TERNARY, dense=dense) for dense in (True, False)]
+    assembly = "".join(compile_kernel(each.kernel, pool.isa, {"layout": each}).get_asm_str() for each in layouts)
     assert re.search(wanted, assembly) and not re.search(forbidden, assembly)
     assert ("sdot" in assembly) == ("dotprod" in pool.isa.features)
     assert ("vpermt2b" in assembly or "vpermi2b" in assembly) == pool.isa.byte_tables
