@@ -28,16 +28,21 @@ def _word_dot(e, total, left, right):
     return sum((products.shuffle(range(word, products.lanes, 2)) for word in range(2)), total)
 
 
-def _look_up(e, tables, index):
+def _pair_products(e, unsigned, signed):
+    products = (unsigned.to(I16) & 255) * signed.to(I16)
+    return products.shuffle(range(0, products.lanes, 2)) + products.shuffle(range(1, products.lanes, 2))
+
+
+def _look_up(e, entries, index):
     with e.builder.goto_entry_block():
-        room = e.builder.alloca(ir.ArrayType(I8, 192))
+        room = e.builder.alloca(ir.ArrayType(I8, 128))
     table, size = Value(e.builder, e.builder.ptrtoint(room, I64)), size_of(index.kind)
-    for offset, vector in [*zip((0, 64), tables, strict=False), (128, index)]:
-        e.store(table + offset, vector)
+    e.store(table, entries)
+    e.store(table + 64, index)
     for lane in e.range(index.lanes):
-        entry = e.scalar(index.kind, table + 128 + lane * size).to(I64) & (len(tables) * index.lanes - 1)
-        e.store(table + 128 + lane * size, e.scalar(index.kind, table + entry * size))
-    return e.load(index.kind, table + 128)
+        entry = e.scalar(index.kind, table + 64 + lane * size).to(I64) & (index.lanes - 1)
+        e.store(table + 64 + lane * size, e.scalar(index.kind, table + entry * size))
+    return e.load(index.kind, table + 64)
 
 
 _INSTRUCTIONS = {
@@ -45,8 +50,9 @@ _INSTRUCTIONS = {
     "llvm.x86.avx512.vpdpbusd.512": _dot,
     "llvm.x86.avx512.vpdpwssd.256": _word_dot,
     "llvm.x86.avx512.vpdpwssd.512": _word_dot,
-    "llvm.x86.avx512.vpermi2var.qi.512": lambda e, low, index, high: _look_up(e, [low, high], index),
-    "llvm.x86.avx512.permvar.hi.512": lambda e, table, index: _look_up(e, [table.view(I16)], index),
+    "llvm.x86.avx512.pmaddubs.w.512": _pair_products,
+    "llvm.x86.avx512.permvar.qi.512": _look_up,
+    "llvm.x86.avx512.permvar.hi.512": _look_up,
 }
 
 

@@ -295,7 +295,7 @@ def test_a_path_uses_its_own_instructions_and_no_better_ones(pool):
     assembly = "".join(compile_kernel(each.kernel, pool.isa, {"layout": each}).get_asm_str() for each in layouts)
     assert re.search(wanted, assembly) and not re.search(forbidden, assembly)
     assert ("sdot" in assembly) == ("dotprod" in pool.isa.features)
-    assert ("vpermt2b" in assembly or "vpermi2b" in assembly) == pool.isa.byte_tables
+    assert ("vpermb" in assembly) == pool.isa.byte_tables
 
 
 @pytest.mark.parametrize("mistake", [lambda value: value > 5 and 1, lambda value: value == 0, lambda value: value != 0])

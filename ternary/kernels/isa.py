@@ -53,7 +53,7 @@ class Isa:
 
     @property
     def byte_tables(self) -> bool:
-        """Whether one instruction looks bytes up in a table of 128."""
+        """Whether one instruction looks bytes up in a table of 64."""
         return "avx512vbmi" in self.features
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels import memory, sparse_quads, triples
-from ternary.kernels.digits import from_digits, padded
+from ternary.kernels.digits import from_digits, padded, trit_bytes
 from ternary.kernels.isa import Isa
 from ternary.kernels.lines import LineLayout
 from ternary.kernels.records import TOKEN_TILE
@@ -189,7 +189,7 @@ class Layout:
     def _stack(self, quads: np.ndarray) -> np.ndarray:
         """[step, quad, row] to [step, word, row]."""
         if self.base3:
-            return from_digits(quads[:, None], 3)
+            return trit_bytes(self.isa, quads[:, None])
         if self.binary:
             quads = quads >> np.uint32(1)
         words = []

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from ggufio.types import round_up
-from ternary.kernels.digits import from_digits, padded
+from ternary.kernels.digits import from_digits, padded, trit_bytes
 from ternary.kernels.isa import Isa
 
 PIECE = 64
@@ -68,12 +68,15 @@ class LineLayout:
         return data.reshape(-1, self.line_bytes(columns))[start:stop]
 
     def pack(self, codes: np.ndarray, scales: np.ndarray, mins: np.ndarray | None, out: np.ndarray) -> None:
-        radix, size, length = 3 if self.base3 else 4, self.isa.vector_bytes, out.shape[1] * self.digits
+        size, length = self.isa.vector_bytes, out.shape[1] * self.digits
         if not self.by_column:
             runs = padded(codes, len(out), length).view(np.uint32).reshape(len(out), -1, self.digits, size // 4)
-            out[:] = from_digits(runs, radix).reshape(len(out), -1).view(np.uint8)
+            out[:] = self._stack(runs).reshape(len(out), -1).view(np.uint8)
             return
         runs = padded(codes, length, len(out)).reshape(1, -1, self.digits, size, len(out))
         # Kernels interleave four columns within each 16 bytes. This order makes that give neighbouring rows.
-        vectors = from_digits(runs, radix).reshape(-1, 4, size // 16, 4, len(out)).swapaxes(1, 2)
+        vectors = self._stack(runs).reshape(-1, 4, size // 16, 4, len(out)).swapaxes(1, 2)
         out[:] = vectors.reshape(-1, len(out)).T
+
+    def _stack(self, runs: np.ndarray) -> np.ndarray:
+        return trit_bytes(self.isa, runs) if self.base3 else from_digits(runs, 4)

@@ -32,6 +32,7 @@ def inline(body: Callable[..., Value | None]) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, call: Any, raw: Sequence[ir.Value]) -> ir.Value:
         e = Emitter(builder, context.codegen().isa)
+        e.align_stack()
         arguments = [
             Record(e, Value(builder, builder.ptrtoint(value, I64)), kind.fields)
             if isinstance(kind, types.Record)

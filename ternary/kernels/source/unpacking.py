@@ -1,28 +1,39 @@
 """From stored bytes to codes, a byte each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ternary.kernels import triples
+from ternary.kernels.digits import VALUES_PER_QUARTER
 from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.source.values import I8, I16, Value
 from ternary.kernels.source.vector import Emitter
-
-_TRITS_AS_BIT_PAIRS = [sum(value // 3**place % 3 << 2 * place for place in range(4)) for value in range(81)]
 
 
 def unpack_digits(e: Emitter, base3: bool, packed: Value) -> Iterator[Value]:
     """Each byte's five trits or four bit pairs, lowest first."""
     if not base3:
         yield from (e.bit_field(packed, 2 * place, 2) for place in range(4))
-        return
-    four = _remainder(packed, 81)
-    if e.isa.byte_tables:
-        yield from unpack_digits(e, False, e.look_up_bytes(_TRITS_AS_BIT_PAIRS, four))
+    elif e.isa.byte_tables:  # as `trit_bytes` has spread them
+        yield from _look_up_trits(e, range(64), 2, packed)
+        ninths = e.look_up_bytes([value // 9 for value in range(64)], packed)
+        upper = e.shift_bytes(packed, 3) & e.held_bytes(24) | ninths
+        yield from _look_up_trits(e, [n // 8 * (VALUES_PER_QUARTER // 9) + n % 8 for n in range(32)], 3, upper)
     else:
+        four = _remainder(packed, 81)
         three = _remainder(four, 27)
-        yield from (e.look_up_bytes([value // 3**place % 3 for value in range(27)], three) for place in range(3))
+        yield from _look_up_trits(e, range(27), 3, three)
         yield (three - four) & 3  # 0, -27 and -54 end in 0, 1 and 2
-    yield (packed - four) & 3  # and so do 0, 81 and 162
+        yield (packed - four) & 3  # and so do 0, 81 and 162
+
+
+def bit_pairs(codes: Sequence[Value]) -> Value:
+    """Four vectors of codes as one, the first in the lowest bits."""
+    first, second, third, fourth = (each.view(I16) for each in codes)
+    return first | (second << 2) | (third << 4) | (fourth << 6)
+
+
+def _look_up_trits(e: Emitter, values: Sequence[int], count: int, index: Value) -> Iterator[Value]:
+    return (e.look_up_bytes([value // 3**place % 3 for value in values], index) for place in range(count))
 
 
 def _remainder(value: Value, divisor: int) -> Value:

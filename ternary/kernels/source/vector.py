@@ -19,6 +19,9 @@ _EXP2_FIT = [1.0, 0.69312199, 0.24023718, 0.055916894, 0.0096003955]  # least sq
 class Emitter:
     def __init__(self, builder: ir.IRBuilder, isa: Isa) -> None:
         self.builder, self.isa = builder, isa
+        self._loops: list[
+            tuple[ir.Block, dict[tuple[int, ...], Value]]
+        ] = []  # the block before each, and what it holds
 
     def constant(self, kind: ir.Type, value: float) -> Value:
         return Value(self.builder, kind(value))
@@ -28,6 +31,20 @@ class Emitter:
 
     def vector(self, kind: ir.Type, values: Sequence[float]) -> Value:
         return Value(self.builder, ir.VectorType(kind, len(values))(list(values)))
+
+    def held_bytes(self, values: int | Sequence[int]) -> Value:
+        """A constant that stays in a register through the innermost loop, if there are AVX-512's many.
+
+        LLVM would rather fill them with the constants of outer loops, and read this one from the stack at each use.
+        """
+        key = (values,) * self.isa.vector_bytes if isinstance(values, int) else tuple(values)
+        if not self._loops or not self._has("avx512f"):
+            return self.vector(I8, key)
+        before, held = self._loops[-1]
+        if key not in held:
+            with self.builder.goto_block(before):
+                held[key] = self.pinned(self.vector(I8, key).view(I32), in_order=True).view(I8)
+        return held[key]
 
     def count_from(self, first: Value) -> Value:
         """A vector of consecutive int32."""
@@ -45,7 +62,9 @@ class Emitter:
         index.add_incoming(I64(0), before)
         builder.cbranch(builder.icmp_signed("<", index, count), body, after)
         builder.position_at_end(body)
+        self._loops.append((before, {}))
         yield Value(builder, index)
+        self._loops.pop()
         index.add_incoming(builder.add(index, I64(1), flags=["nsw"]), builder.block)
         no_unrolling = builder.module.add_metadata(["llvm.loop.unroll.disable"])
         properties = builder.module.add_metadata([f"loop {len(builder.module.metadata)}"])
@@ -62,6 +81,15 @@ class Emitter:
         return Value(self.builder, self.builder.call(pointer, [a.raw for a in arguments]))
 
     # Memory
+
+    def align_stack(self) -> None:
+        """LLVM does so only for a variable. Without one, the vectors that it spills straddle cache lines."""
+        builder = self.builder
+        if self.isa.vector_bytes > 16 and not builder.function.scope.is_used("aligned"):
+            with builder.goto_entry_block():
+                variable = builder.alloca(I8, name="aligned")
+                variable.align = self.isa.vector_bytes
+                builder.asm(ir.FunctionType(ir.VoidType(), [variable.type]), "", "r", [variable], side_effect=True)
 
     def pointer(self, address: Value, kind: ir.Type) -> ir.Value:
         byte = self.builder.gep(self.builder.inttoptr(address.base, I8.as_pointer()), [I64(address.displacement)])
@@ -172,16 +200,15 @@ class Emitter:
 
     def bit_field(self, packed: Value, shift: int, width: int) -> Value:
         """Some bits of each byte."""
-        return packed if width == 8 else self.shift_bytes(packed, shift) & (2**width - 1)
+        return packed if width == 8 else self.shift_bytes(packed, shift) & self.held_bytes(2**width - 1)
 
     def look_up_bytes(self, table: Sequence[int], index: Value) -> Value:
-        """In a table of at most two vectors, with VBMI or NEON."""
-        size = self.isa.vector_bytes
-        entries = [*table, *[0] * (2 * size - len(table))]
-        low, high = self.vector(I8, entries[:size]), self.vector(I8, entries[size:])
+        """With NEON, in at most 32 entries. With VBMI in 64, and only the low six bits of an index count."""
+        entries = [*table, *[0] * (64 - len(table))]
         if self._has("neon"):
+            low, high = self.vector(I8, entries[:16]), self.vector(I8, entries[16:32])
             return self._intrinsic("llvm.aarch64.neon.tbl2.v16i8", index.raw.type, low, high, index)
-        return self._intrinsic("llvm.x86.avx512.vpermi2var.qi.512", index.raw.type, low, index, high)
+        return self._intrinsic("llvm.x86.avx512.permvar.qi.512", index.raw.type, self.held_bytes(entries), index)
 
     def look_up_words(self, table: Value, index: Value) -> Value:
         """Only the low five bits of an index count."""
@@ -212,7 +239,9 @@ class Emitter:
         return [self.pair_products(self.vector(I8, [1, radix] * 16), pair) for pair in pairs]
 
     def pair_products(self, unsigned: Value, signed: Value) -> Value:
-        return self._intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned, signed)
+        """Also with AVX-512."""
+        name = "llvm.x86.avx512.pmaddubs.w.512" if unsigned.lanes == 64 else "llvm.x86.avx2.pmadd.ub.sw"
+        return self._intrinsic(name, ir.VectorType(I16, unsigned.lanes // 2), unsigned, signed)
 
     # Any instruction set
 
@@ -265,7 +294,8 @@ class Emitter:
 
     def pinned(self, value: Value, in_order: bool = False) -> Value:
         """The same value, which LLVM may no longer regroup with the arithmetic around it, or even move."""
-        register = "r" if not value.lanes else "x" if self._has("avx2") else "w" if self._has("neon") else ""
+        vector = "v" if self._has("avx2") else "w" if self._has("neon") else ""
+        register = vector if value.lanes else "r"
         if not register:
             return value
         kind = ir.FunctionType(value.raw.type, [value.raw.type])
