@@ -25,13 +25,14 @@ _PANELS = range(4)
 _TOKENS = range(TOKEN_TILE)
 _WORD = 256  # one quad of codes, or one token's totals, for a tile's 64 rows
 _MOST_TABLES, _MOST_QUADS = 36, 64  # for a block
+_PREFETCH_BYTES = 1024
 _BLOCKING = Blocking(64, TOKEN_TILE, most_rows=1280, tables_cost=95, unpacking_cost=5)
 
 # What a round reads lies at one stride, so that the loop steps few pointers.
 _scratch = Scratch()
 _CODES = _scratch.take(65 * _WORD)  # [quad][panel]
 _INDICES = _scratch.take(_MOST_TABLES * 2 * _VECTOR)  # [segment][table][pair of panels]
-_PAIRS = _scratch.take(512)
+_PAIRS = _scratch.take(2 * _WORD)
 _QUADS = _scratch.take(PART_TOKENS * _MOST_QUADS * 4)  # [token tile][segment][quad][token]
 _TABLES = _scratch.take(PART_TOKENS * _MOST_TABLES * _VECTOR)  # [token tile][segment][table][token]
 _TOTALS = _scratch.take(4 * PART_TOKENS * _BLOCKING.most_rows)  # [tile][token][row]
@@ -74,20 +75,22 @@ def _prepare_tokens(
     for start in range(0, split.dot_quads, 16):
         for index, mixed in enumerate(e.interleave([e.load(I32, row + 4 * start) for row in rows])):
             e.store(split.quads_at(work, token_tile, segment) + (16 * start + index * _VECTOR), mixed)
-    digits = [e.vector(I16, [entry // 3**place % 3 for entry in range(32)]) for place in range(3)]
+    # An entry is two products of byte pairs: the first two activations by their digits, and the third by its own.
+    digits = [[entry // 3**place % 3 for entry in range(32) for place in places] for places in ((0, 1), (2, 4))]
+    firsts = [12 * triple + byte for triple in range(4) for byte in range(4)]
+    orders = [[first + 4 * place for first in firsts for place in places * 2] for places in ((0, 1), (2, 2))]
     stride = rows[1] - rows[0]
     for t in e.range(TOKEN_TILE):
-        for start in range(
-            0, 12 * split.triples, 16
-        ):  # each activation twice, as broadcasting 32 bits needs no shuffle
-            x = e.load(I8, rows[0] + t * stride + (4 * split.dot_quads + start), 16).to(I32)
-            e.store(work + (_PAIRS + 4 * start), (x & 0xFFFF) | (x << 16))
+        for start in range(0, split.triples, 4):  # each pair twice, as broadcasting 32 bits needs no shuffle
+            x = e.load(I8, rows[0] + t * stride + (4 * split.dot_quads + 12 * start))
+            for number, order in enumerate(orders):
+                e.store(work + (_PAIRS + number * _WORD + 16 * start), x.shuffle(order))
         tables = split.tables_at(work, token_tile, segment) + t * _VECTOR
         for triple in e.range(split.triples):
-            for byte in range(4):
-                first = work + _PAIRS + (triple * 12 + byte) * 4
-                low, middle, high = (e.broadcast(I32, first + 16 * p).view(I16) * digits[p] for p in range(3))
-                e.store(tables + (triple * 4 + byte) * (TOKEN_TILE * _VECTOR), low + middle + high)
+            for table in (triple * 4 + byte for byte in range(4)):
+                pairs = (e.broadcast(I32, work + _PAIRS + number * _WORD + 4 * table).view(I8) for number in range(2))
+                low, high = map(e.pair_products, map(e.held_bytes, digits), pairs)
+                e.store(tables + table * (TOKEN_TILE * _VECTOR), low + high)
 
 
 def _unpack(e: Emitter, layout: Layout, weights: Value, work: Value) -> None:
@@ -128,13 +131,15 @@ def _segment_sums(
             for panel in _PANELS:
                 sums[t][panel].add(codes[panel], four)
             if with_tables:
+                e.prefetch(tables + (quad * TOKEN_TILE + t) * _VECTOR + _PREFETCH_BYTES)
                 table = e.load(I16, tables + (quad * TOKEN_TILE + t) * _VECTOR)
                 for total, index in zip(looked_up[t], indices, strict=True):
                     total.value += e.look_up_words(table, index)
 
-    for quad in e.range(split.tables):
-        e.prefetch(totals + (segment * split.tables + quad) * 32)
-        add_quad(quad, with_tables=True)
+    for pair in e.range(split.tables // 2):
+        e.prefetch(totals + segment * (split.tables * 32) + pair * 64)
+        add_quad(2 * pair, with_tables=True)
+        add_quad(2 * pair + 1, with_tables=True)
     for quad in e.range(split.dot_quads - split.tables):
         add_quad(quad + split.tables, with_tables=False)
     halves = [[half for total in totals_16 for half in e.split_words(total.value)] for totals_16 in looked_up]
