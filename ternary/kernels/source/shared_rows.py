@@ -1,5 +1,6 @@
 """Rows that are stored in lines, times several tokens: a row is unpacked once for all tokens that need it."""
 
+from ternary.kernels.isa import Isa
 from ternary.kernels.lines import PIECE, LineLayout
 from ternary.kernels.source.picks import line_offsets, pieces_in
 from ternary.kernels.source.record import Record
@@ -7,9 +8,13 @@ from ternary.kernels.source.unpacking import unpack_digits
 from ternary.kernels.source.values import F32, I8, I32, I64, Value, Variable
 from ternary.kernels.source.vector import ByteSum, Emitter
 
-TOKENS, ROWS = 8, 256  # at a time, so that the activations and the sums stay in the first-level cache
-_AT_ONCE = 4  # tokens in registers
+ROWS = 256  # at a time
 _AHEAD = 4  # rows between a prefetch and its use
+
+
+def most_tokens(isa: Isa) -> int:
+    """At a time, so that their activations stay in the first-level cache. Half of them fit in the registers."""
+    return 16 if isa.vector_bytes == 64 else 8
 
 
 def multiply_open_rows(
@@ -24,7 +29,7 @@ def multiply_open_rows(
 ) -> None:
     """Rows and tokens are a start and a count. `sums` is [token][row]; those of closed gates are left as they were."""
     (first_row, row_count), (first_token, token_count) = rows, tokens
-    size, line_bytes = e.isa.vector_bytes, pieces_in(layout, a.columns) * PIECE
+    size, line_bytes, at_once = e.isa.vector_bytes, pieces_in(layout, a.columns) * PIECE, most_tokens(e.isa) // 2
     gates, activations = a.out + first_token * a.out_stride + 4 * first_row, a.input + first_token * a.input_stride
     for index in e.range(row_count // e.isa.lanes):
         bits = Variable(e.full(I32, 0))
@@ -35,9 +40,9 @@ def multiply_open_rows(
     for row in e.range(row_count):
         left, line = Variable(e.scalar(I32, masks + 4 * row).to(I64)), a.weights + (first_row + row) * line_bytes
         thread.picked_bytes += (left.value > 0).choose(line_bytes, 0)
-        for _ in e.range((e.bit_count(left.value) + (_AT_ONCE - 1)) // _AT_ONCE):
-            wanted = e.bit_count(left.value).at_most(_AT_ONCE)
-            for count in range(1, _AT_ONCE + 1):
+        for _ in e.range((e.bit_count(left.value) + (at_once - 1)) // at_once):
+            wanted = e.bit_count(left.value).at_most(at_once)
+            for count in range(1, at_once + 1):
                 with e.when(wanted.equals(count)):
                     own = [_take_lowest_bit(e, left) for _ in range(count)]
                     inputs = [activations + token * a.input_stride for token in own]

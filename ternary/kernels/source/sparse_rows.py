@@ -21,7 +21,8 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
     tile_rows, scratch = isa.tile, Scratch(follower=True)
     picks_at, sums_at = scratch.take(4 * _MOST_ROWS + PADDING_BYTES), scratch.take(4 * _MOST_ROWS)
 
-    assert shared_rows.TOKENS * shared_rows.ROWS <= _MOST_ROWS
+    most_tokens = shared_rows.most_tokens(isa)
+    assert most_tokens * shared_rows.ROWS <= _MOST_ROWS
 
     def write(e: Emitter, a: Record, sums: Value, rounded: Value, token: Value, tile: Value, stop: Value) -> None:
         """The sums of skipped rows are left over from earlier, and their gates make them zero."""
@@ -40,7 +41,7 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
 
     @inline
     def multiply_several(e: Emitter, a: Record, thread: Record, tile: Value, stop: Value, token: Value) -> None:
-        rows, count = (tile * tile_rows, (stop - tile) * tile_rows), (a.tokens - token).at_most(shared_rows.TOKENS)
+        rows, count = (tile * tile_rows, (stop - tile) * tile_rows), (a.tokens - token).at_most(most_tokens)
         sums = thread.work + sums_at
         shared_rows.multiply_open_rows(e, layout, a, thread, rows, (token, count), thread.work + picks_at, sums)
         for index in e.range(count):
@@ -58,7 +59,7 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
                 if a.tokens == 1:
                     multiply_one(a, thread, tile, least(tile + block, stop))
                     continue
-                for token in range(0, a.tokens, shared_rows.TOKENS):
+                for token in range(0, a.tokens, most_tokens):
                     multiply_several(a, thread, tile, least(tile + block, stop), token)
             if follows:
                 break
