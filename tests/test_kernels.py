@@ -13,7 +13,7 @@ from reference import hadamard
 from ggufio import Codes
 from ggufio.types import round_up
 from ternary.kernels import isa as isas
-from ternary.kernels import memory
+from ternary.kernels import memory, records
 from ternary.kernels.attention import AttentionKernels, AttentionRun, AttentionShape
 from ternary.kernels.kv_layout import chunk_count
 from ternary.kernels.layout import DenseMatrix, Layout, PackedMatrix, Rotation
@@ -208,6 +208,18 @@ def test_skipping_zeros_keeps_every_bit(pool, width, units, tokens):
     for many in {False, tokens > 1}:
         got = feed_forward(pool, in_lines, x, many)
         assert np.array_equal(got[0], expected[0]) and got[1].tobytes() == expected[1].tobytes()
+
+
+@pytest.mark.parametrize(("width", "units", "tokens"), [(300, 257, 5), (300, 257, 21), (650, 1030, 200), (64, 70, 256)])
+@pytest.mark.parametrize("threads", [1, 18])
+def test_skipping_columns_does_not_depend_on_what_the_scratch_memory_held(pool, threads, width, units, tokens):
+    rng = np.random.default_rng(width)
+    (*_, tiled), (*_, in_lines) = tiled_and_in_lines(pool.isa, width, units, rng)
+    x = rng.normal(size=(tokens, units)) * (rng.random((tokens, units)) < rng.random((tokens, 1)))
+    with contextlib.closing(Pool(pool.isa, threads)) as own:
+        for thread in (own._leader, *own._workers):
+            thread._memory[2 * records.CACHE_LINE + records.PRIVATE_BYTES :] = 0xFF
+        assert np.array_equal(multiply(own, in_lines, x, threads=threads), multiply(pool, tiled, x))
 
 
 @pytest.mark.parametrize("threads", [1, 18])

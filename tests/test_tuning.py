@@ -32,12 +32,19 @@ def test_the_faster_kernel_serves_each_number_of_tokens_and_the_timing_is_kept(t
         return np.array([tokens, 10 + tokens / 2])
 
     monkeypatch.setattr(tuning, "least_seconds", seconds)
-    is_many = tuning.Crossover(isa, str(tmp_path), lambda program, subject: None, 8)
+    is_many = tuning.Crossover(isa, str(tmp_path), lambda program, subject: None, 8, overtakes=False)
     assert not is_many(isa.lanes) and not timed
     for _ in range(2):
         assert [tokens for tokens in range(1, 257) if is_many(tokens)] == [23, 24, *range(27, 257)]
         forget()
     assert len(timed) == len(set(timed))
+
+
+@pytest.mark.parametrize("overtakes", [False, True])
+def test_a_timing_on_a_busy_computer_does_not_decide_the_longest_passes(tmp_path, monkeypatch, forget, overtakes):
+    monkeypatch.setattr(tuning, "least_seconds", lambda programs, tokens: np.array([tokens, 2 * tokens]))
+    is_many = tuning.Crossover(isas.choose(), str(tmp_path), lambda program, subject: None, 8, overtakes)
+    assert [is_many(tokens) for tokens in (127, 128, 256)] == [False, overtakes, overtakes]
 
 
 @pytest.mark.parametrize(("dense_seconds", "expected"), [(0.85, True), (0.99, False), (1.3, False)])

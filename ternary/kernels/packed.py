@@ -14,6 +14,7 @@ from ternary.kernels.layout import TERNARY_BLOCK, Layout, PackedMatrix, Rotation
 from ternary.kernels.lines import LineLayout
 from ternary.kernels.program import Call, IsMany, Program
 from ternary.kernels.records import Combine
+from ternary.kernels.slabs import block_count, list_offset, slab_bytes, slab_count
 from ternary.kernels.tuning import Crossover
 
 _SHARING_THREADS, _MOST_SHARED_BYTES = 8, 32 << 20
@@ -74,6 +75,9 @@ def multiply_bytes(program: Program, rounded: np.ndarray, product: Product, prev
         item_tiles = gate.layout.item_tiles if isinstance(gate, PackedMatrix) and isinstance(gate.layout, Layout) else 0
         call, own = Call("sparse_rows", {"layout": layout}, None, is_many, item_tiles > 0), {"item_tiles": item_tiles}
     program.add(call, [product.out, *(x for x in own.values() if isinstance(x, np.ndarray))], **arguments, **own)
+    if _takes_slabs(layout):
+        _multiply_slabs(program, rounded, matrix, product, is_many)
+        return
     # Many tokens share too few zeros, so they get the whole matrix.
     tiled = word_layout(layout.isa)
     copy = _scratch(program, (layout, matrix.rows, matrix.columns), tiled.size(matrix.rows, matrix.columns))
@@ -82,6 +86,25 @@ def multiply_bytes(program: Program, rounded: np.ndarray, product: Product, prev
     indices = _shared_indices(program, replace(matrix, layout=tiled, data=copy), is_many)
     call = Call(None, {"layout": tiled}, tiled.prompt_kernel, is_many)
     program.add(call, [product.out], **arguments | {"weights": copy}, picks=None, indices=indices)
+
+
+def _takes_slabs(layout: LineLayout) -> bool:
+    """For many tokens. Without such a dot product, skipping columns is no faster than tables on all of them."""
+    return layout.by_column and layout.isa.unsigned_dot
+
+
+def _multiply_slabs(
+    program: Program, rounded: np.ndarray, matrix: PackedMatrix, product: Product, is_many: IsMany
+) -> None:
+    layout, rows, columns = matrix.layout, matrix.rows, matrix.columns
+    copy = _scratch(program, (layout, rows, columns), slab_count(layout.isa, rows) * slab_bytes(layout.isa, columns))
+    lists = _scratch(program, ("lists", columns), list_offset(program.capacity, block_count(columns), 0))
+    call = Call(None, {"layout": layout}, "cut_slabs", is_many)
+    program.add(call, [copy], weights=matrix.data, rows=rows, columns=columns, out=copy)
+    call = Call(None, {}, "list_columns", is_many)
+    program.add(call, [lists], input=rounded, input_stride=rounded.strides[0], columns=columns, lists=lists)
+    arguments = _packed_arguments(program, rounded, matrix, product) | {"weights": copy}
+    program.add(Call(None, {}, "slab_sums", is_many), [product.out], **arguments, lists=lists)
 
 
 def multiply_tiles(
@@ -121,8 +144,10 @@ def _partial_sums(program: Program, matrix: PackedMatrix) -> dict[str, Any]:
 
 
 def _crossover(layout: Layout | LineLayout) -> Crossover:
-    tiled = word_layout(layout.isa) if isinstance(layout, LineLayout) else layout
-    return Crossover(layout.isa, layout, _record_trial, tiled.token_tile)
+    if isinstance(layout, Layout):
+        return Crossover(layout.isa, layout, _record_trial, layout.token_tile, overtakes=True)
+    token_tile = 1 if _takes_slabs(layout) else word_layout(layout.isa).token_tile
+    return Crossover(layout.isa, layout, _record_trial, token_tile, overtakes=layout.by_column)
 
 
 def _record_trial(program: Program, layout: Any) -> None:

@@ -30,11 +30,12 @@ class Crossover:
     subject: Hashable
     trial: Callable[[Program, Hashable], None]  # records a typical use of the subject
     token_tile: int  # the kernels for many tokens do a multiple of this
+    overtakes: bool  # they are faster in the end on any CPU, which a timing on a busy one may hide
 
     def __call__(self, tokens: int) -> bool:
         if tokens <= self.isa.lanes:  # never worth a table, nor the time to compile its kernel
             return False
-        return _prefers_many(self, min(tokens, _TOKENS[-1]))
+        return (self.overtakes and tokens >= _TOKENS[-1]) or _prefers_many(self, min(tokens, _TOKENS[-1]))
 
 
 @functools.cache

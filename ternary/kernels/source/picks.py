@@ -44,6 +44,14 @@ class Picks:
             yield [index + length * stream for stream in range(streams)]
 
 
+def nonzero_columns(e: Emitter, address: Value, activations: Value, first: Value, stop: Value) -> Picks:
+    picks, lanes = Picks(e, address), e.isa.lanes
+    for index in e.range((stop - first) // lanes):
+        column = first + index * lanes
+        picks.extend(column, (e.load(I8, activations + column, lanes).to(I32) & 255) > 0)
+    return picks
+
+
 def pieces_in(layout: LineLayout, length: Value) -> Value:
     return (length + (layout.piece_weights - 1)) // layout.piece_weights
 

@@ -9,8 +9,8 @@ from ternary.kernels.lines import PIECE, LineLayout
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.picks import pieces_in
 from ternary.kernels.source.record import Record
-from ternary.kernels.source.unpacking import unpack_digits
-from ternary.kernels.source.values import I8, I16, I32, Value
+from ternary.kernels.source.unpacking import bit_pairs, unpack_digits
+from ternary.kernels.source.values import I8, I32, Value
 from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.work import Kernel, Scratch, claim_neighbour
 
@@ -20,9 +20,7 @@ _LOT = 64  # columns in an item
 
 def _words(e: Emitter, layout: LineLayout, quads: list[Value]) -> Iterator[Value]:
     """Four vectors that each stack one quad for several digits, as a word of four quads for each digit."""
-    for digit in zip(*(unpack_digits(e, layout.base3, packed) for packed in quads), strict=True):
-        first, second, third, fourth = (codes.view(I16) for codes in digit)
-        yield first | (second << 2) | (third << 4) | (fourth << 6)
+    return map(bit_pairs, zip(*(unpack_digits(e, layout.base3, packed) for packed in quads), strict=True))
 
 
 def build(isa: Isa, layout: LineLayout) -> Kernel:

@@ -11,7 +11,7 @@ from ternary.kernels.layout import word_layout
 from ternary.kernels.lines import PIECE, LineLayout
 from ternary.kernels.records import CACHE_LINE, MAX_WIDTH, PARTS_PER_THREAD
 from ternary.kernels.source.compiler import inline
-from ternary.kernels.source.picks import PADDING_BYTES, Picks, pieces_in
+from ternary.kernels.source.picks import PADDING_BYTES, nonzero_columns, pieces_in
 from ternary.kernels.source.products import write_tile
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.unpacking import unpack_digits
@@ -25,14 +25,6 @@ _THREADS_PER_SLAB = 4  # with more, the one that adds up their parts would keep 
 _scratch = Scratch()
 _PICKS = _scratch.take(4 * MAX_WIDTH + PADDING_BYTES)
 _RUNNING = _scratch.take(4 * (MAX_WIDTH + 5 * PIECE))
-
-
-def _list_columns(e: Emitter, work: Value, activations: Value, first: Value, stop: Value) -> Picks:
-    picks, lanes = Picks(e, work + _PICKS), e.isa.lanes
-    for index in e.range((stop - first) // lanes):
-        column = first + index * lanes
-        picks.extend(column, (e.load(I8, activations + column, lanes).to(I32) & 255) > 0)
-    return picks
 
 
 def _add_lines(
@@ -87,7 +79,7 @@ def build(isa: Isa, layout: LineLayout) -> Kernel:
         pieces: Value,
         out: Value,
     ) -> None:
-        picks, running = _list_columns(e, thread.work, x, first, stop), thread.work + _RUNNING
+        picks, running = nonzero_columns(e, thread.work + _PICKS, x, first, stop), thread.work + _RUNNING
         count, weights, line_bytes = picks.count.value, a.weights + piece * PIECE, pieces_in(layout, a.rows) * PIECE
         vectors, stretch = pieces * (piece_sums // size), ByteSum.capacity(3) // _QUADS
         thread.picked_bytes += count * pieces * PIECE
