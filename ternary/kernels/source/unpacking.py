@@ -8,6 +8,8 @@ from ternary.kernels.layout import STEP_QUADS, Layout
 from ternary.kernels.source.values import I8, I16, Value
 from ternary.kernels.source.vector import Emitter
 
+UPPER_VALUES = [index // 8 * (VALUES_PER_QUARTER // 9) + index % 8 for index in range(32)]
+
 
 def unpack_digits(e: Emitter, base3: bool, packed: Value) -> Iterator[Value]:
     """Each byte's five trits or four bit pairs, lowest first."""
@@ -15,15 +17,18 @@ def unpack_digits(e: Emitter, base3: bool, packed: Value) -> Iterator[Value]:
         yield from (e.bit_field(packed, 2 * place, 2) for place in range(4))
     elif e.isa.byte_tables:  # as `trit_bytes` has spread them
         yield from _look_up_trits(e, range(64), 2, packed)
-        ninths = e.look_up_bytes([value // 9 for value in range(64)], packed)
-        upper = e.shift_bytes(packed, 3) & e.held_bytes(24) | ninths
-        yield from _look_up_trits(e, [n // 8 * (VALUES_PER_QUARTER // 9) + n % 8 for n in range(32)], 3, upper)
+        yield from _look_up_trits(e, UPPER_VALUES, 3, upper_index(e, packed))
     else:
         four = _remainder(packed, 81)
         three = _remainder(four, 27)
         yield from _look_up_trits(e, range(27), 3, three)
         yield (three - four) & 3  # 0, -27 and -54 end in 0, 1 and 2
         yield (packed - four) & 3  # and so do 0, 81 and 162
+
+
+def upper_index(e: Emitter, packed: Value) -> Value:
+    """With byte tables: where the number that each byte's last three trits make is in `UPPER_VALUES`."""
+    return e.shift_bytes(packed, 3) & e.held_bytes(24) | e.look_up_bytes([value // 9 for value in range(64)], packed)
 
 
 def bit_pairs(codes: Sequence[Value]) -> Value:
