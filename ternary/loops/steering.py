@@ -8,10 +8,10 @@ import numpy as np
 
 from ternary.sampling import Candidates, Dry, Piece
 
-# Exact echoes: the penalty on the token that would complete a phrase of four, and its growth with each token more.
-PHRASE_PENALTY, PHRASE_GROWTH, FREE_TOKENS, PHRASE_REACH = 2.5, 1.5, 3, 2048
-# Inside a word the growth waits for this penalty, since breaking off there misspells the word.
-PENALTY_INSIDE_WORD = 100
+# Exact echoes: the penalty on the token that would complete a phrase of three, and its growth with each token more.
+PHRASE_PENALTY, PHRASE_GROWTH, FREE_TOKENS, PHRASE_REACH = 1.5, 1.5, 2, 2048
+# Until it is this high, only tokens that start a word get it: turning off elsewhere spoils spelling or punctuation.
+PENALTY_FOR_ANY_TOKEN = 100
 
 # Folded echoes. Lengths are in bytes of folded text, which makes them the same for every vocabulary.
 SHORTEST_ECHO, LONGEST_ECHO = 12, 160
@@ -71,11 +71,13 @@ class Steering:
         penalties = {token: amount * self._pressure for folded, amount in echoes for token in self._spellings[folded]}
         self._echoing = set(penalties)
         for token, amount in zip(*(each.tolist() for each in self._exact.penalties(self._tokens)), strict=True):
-            if self._continues_word(self._piece(token)) and amount < PENALTY_INSIDE_WORD:
-                amount = PHRASE_PENALTY
-            penalties[token] = max(penalties.get(token, 0), amount)
+            if amount >= PENALTY_FOR_ANY_TOKEN or self._starts_word(self._piece(token)):
+                penalties[token] = max(penalties.get(token, 0), amount)
         self._ids = np.array(list(penalties), dtype=np.int64)
         self._amounts = np.array(list(penalties.values()))
+
+    def _starts_word(self, piece: bytes) -> bool:
+        return bool(MARKS.sub(b"", piece.lower())) and not self._continues_word(piece)
 
     def _continues_word(self, piece: bytes) -> bool:
         return self._in_word and bool(CONTINUES_WORD.match(piece))
