@@ -45,7 +45,7 @@ class Models:
 
 def cases(arguments: argparse.Namespace) -> list[Case]:
     models, ours = Models(arguments), Engine("ternary", None, arguments.threads)
-    ik = Engine("ik_llama.cpp", arguments.ik, arguments.threads)
+    ik = Engine("ik_llama.cpp", arguments.ik, arguments.threads, bench_options=("-rtr", "1"))
     other = arguments.other and dataclasses.replace(ours, name="the other version", python=arguments.other)
 
     def case(name: str, shape: str, measure: Callable[[Engine, Path], float], *heads: str, **settings: object) -> Case:

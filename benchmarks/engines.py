@@ -49,6 +49,7 @@ class Engine:
     threads: int
     environment: dict[str, str] = field(default_factory=dict)
     python: Path | None = None  # an interpreter that has another version of ternary
+    bench_options: tuple[str, ...] = ()
 
     def program(self, name: str) -> list[object]:
         if self.bench:
@@ -65,7 +66,8 @@ class Engine:
     def rate(self, model: Path, prompt: int, generated: int) -> float:
         if not self.bench:
             return self.api_rate(model, prompt, generated)
-        return first_json(self.run("bench", model, "-p", prompt, "-n", generated, "-r", 1, "-o", "json"))[0]["avg_ts"]
+        options = "-p", prompt, "-n", generated, "-r", 1, "-o", "json", *self.bench_options
+        return first_json(self.run("bench", model, *options))[0]["avg_ts"]
 
     def api_rate(self, model: Path, prompt: int, generated: int, sequences: int = 1, **options: object) -> float:
         script, sizes = Path(__file__).with_name("api_rate.py"), (self.threads, prompt, generated, sequences)
