@@ -1,17 +1,17 @@
 """Causal attention over the int16 cache, a chunk of keys at a time.
 
-The queries of a span and a KV head go through each chunk together, four at a time. Every chunk has a softmax of
+The queries of a span and a KV head go through each chunk together, a lot at a time. Every chunk has a softmax of
 its own. One thread either merges a query's chunks as it goes, or (when the batch is split) leaves them to the merge
 kernel, which does the same arithmetic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ternary.kernels.attention_records import BATCH, PARTIAL_HEADER, SPAN, SPAN_QUERIES, factor_bytes, partial_bytes
 from ternary.kernels.isa import Isa
 from ternary.kernels.kv_layout import KEY_CHUNK, HeadLayout, padded_head
-from ternary.kernels.records import MAX_HEADS
+from ternary.kernels.records import MAX_HEADS, record_type
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.heads import HeadWriter
 from ternary.kernels.source.merge import merge_into, stored_partial, write_head
@@ -23,7 +23,9 @@ from ternary.kernels.source.vector import Emitter
 from ternary.kernels.source.word_products import Tile, multiply, prepare_tile
 from ternary.kernels.source.work import Kernel, Scratch, claim_item
 
-_QUERIES = 4
+_QUERIES = 4  # in registers
+_LOT = 32  # queries that share a tile of keys or values while it is in the first-level cache
+_ENTRY = record_type("factor passed visible partial")  # for each query of a lot
 _SCORE_BYTES = 4 * KEY_CHUNK
 
 
@@ -36,16 +38,27 @@ class _Chunk:
             for _, tile in tiles:
                 prepare_tile(e, tile)
 
-    def attend(self, factors: list[Value], queries: list[Query]) -> None:
+    def attend(self, count: Value, factor: Callable[[Value], Value], query: Callable[[Value], Query]) -> None:
+        """For so many queries, by their places. They all use a tile before the next is fetched."""
         e, layout = self._e, self._layout
+
+        def in_fours() -> Iterator[list[Value]]:
+            for index in e.range((count + _QUERIES - 1) // _QUERIES):
+                yield [index * _QUERIES + slot for slot in range(_QUERIES)]
+
         for first, tile in self._key_tiles():
-            for number, offset, products in multiply(e, factors, tile):
-                scales = e.load(F32, self._cached + layout.key_scale(first) + offset)
-                e.store(queries[number].scores + 4 * first + offset, products * scales)
-        emit_softmax(e, queries, self._width, self._cached + layout.value_scale(0))
+            for places in in_fours():
+                scores = [query(place).scores for place in places]
+                for number, offset, products in multiply(e, list(map(factor, places)), tile):
+                    scales = e.load(F32, self._cached + layout.key_scale(first) + offset)
+                    e.store(scores[number] + 4 * first + offset, products * scales)
+        for places in in_fours():
+            emit_softmax(e, list(map(query, places)), self._width, self._cached + layout.value_scale(0))
         for first, tile in self._value_tiles():
-            for number, offset, products in multiply(e, [query.weights for query in queries], tile):
-                e.store(queries[number].partial + PARTIAL_HEADER + 4 * first + offset, products)
+            for places in in_fours():
+                queries = list(map(query, places))
+                for number, offset, products in multiply(e, [each.weights for each in queries], tile):
+                    e.store(queries[number].partial + PARTIAL_HEADER + 4 * first + offset, products)
 
     def _key_tiles(self) -> Iterator[tuple[Value, Tile]]:
         layout = self._layout
@@ -63,8 +76,9 @@ class _Chunk:
 def build(isa: Isa, head_size: int, gated: bool, norms_last: bool, window: int) -> Kernel:
     partial_size, query_size, weights_size = partial_bytes(head_size), factor_bytes(head_size), factor_bytes(KEY_CHUNK)
     layout, scratch = HeadLayout(head_size, isa.tile), Scratch()
-    scores_at, weights_at = scratch.take(_QUERIES * _SCORE_BYTES), scratch.take(_QUERIES * weights_size)
-    spare_at, chunk_at = scratch.take(_QUERIES * partial_size), scratch.take(4 * (KEY_CHUNK + padded_head(head_size)))
+    scores_at, weights_at = scratch.take(_LOT * _SCORE_BYTES), scratch.take(_LOT * weights_size)
+    entries_at = scratch.take(_LOT * _ENTRY.itemsize)
+    spare_at, chunk_at = scratch.take(_LOT * partial_size), scratch.take(4 * (KEY_CHUNK + padded_head(head_size)))
     writer, own_queries_at = (
         HeadWriter(isa, head_size, gated, norms_last, scratch),
         scratch.take(MAX_HEADS * query_size),
@@ -93,6 +107,13 @@ def build(isa: Isa, head_size: int, gated: bool, norms_last: bool, window: int) 
         def position(query: Value) -> Value:
             return piece.position + query // group
 
+        def entry_at(place: Value) -> Record:
+            return Record(e, work + entries_at + place * _ENTRY.itemsize, _ENTRY.fields)
+
+        def describe(place: Value) -> Query:
+            entry, scores = entry_at(place), work + scores_at + place * _SCORE_BYTES
+            return Query(scores, entry.passed, entry.visible, entry.partial, work + weights_at + place * weights_size)
+
         for offset in e.range(piece.stop_chunk - piece.first_chunk):
             chunk = piece.first_chunk + offset
             cached = cached_head(e, a, piece, chunk, kv_head, head_size)
@@ -100,30 +121,25 @@ def build(isa: Isa, head_size: int, gated: bool, norms_last: bool, window: int) 
             def visible(query: Value, chunk: Value = chunk) -> Value:
                 return (position(query) + 1 - chunk * KEY_CHUNK).at_most(KEY_CHUNK)
 
-            def describe(slot: int, query: Value, chunk: Value = chunk) -> Query:
-                is_first = chunk.equals(first_chunk(e, position(query), window))
-                own = is_first.choose(states + query * partial_size, spare + slot * partial_size)
-                return Query(
-                    scores=work + scores_at + slot * _SCORE_BYTES,
-                    passed=first_seen(e, position(query), window) - chunk * KEY_CHUNK,
-                    visible=visible(query, chunk),
-                    partial=split.choose(stored_partial(a, row(query), head(query), chunk, head_size), own),
-                    weights=work + weights_at + slot * weights_size,
-                )
-
             positions = _Chunk(e, layout, cached, visible(count - 1), work + chunk_at)
-            for tile_index in e.range((count + _QUERIES - 1) // _QUERIES):
-                first = tile_index * _QUERIES
-                queries = [(first + slot).at_most(count - 1) for slot in range(_QUERIES)]
-                sources = [factors + (row(query) * a.heads + head(query)) * query_size for query in queries]
-                positions.attend(sources, [describe(slot, query) for slot, query in enumerate(queries)])
+            for number in e.range((count + _LOT - 1) // _LOT):
+                first = number * _LOT
+                size = (count - first).at_most(_LOT)
+                for place in e.range((size + _QUERIES - 1) // _QUERIES * _QUERIES):
+                    query, entry = (first + place).at_most(count - 1), entry_at(place)
+                    is_first = chunk.equals(first_chunk(e, position(query), window))
+                    own = is_first.choose(states + query * partial_size, spare + place * partial_size)
+                    entry.factor = factors + (row(query) * a.heads + head(query)) * query_size
+                    entry.passed = first_seen(e, position(query), window) - chunk * KEY_CHUNK
+                    entry.visible = visible(query)
+                    entry.partial = split.choose(stored_partial(a, row(query), head(query), chunk, head_size), own)
+                positions.attend(size, lambda place: entry_at(place).factor, describe)
                 with e.when(batch.split.equals(0) & (chunk > 0)):
-                    for slot in e.range((count - first).at_most(_QUERIES)):
-                        is_later = chunk > first_chunk(e, position(first + slot), window)
-                        with e.when(is_later & (visible(first + slot) > 0)):
-                            merge_into(
-                                e, states + (first + slot) * partial_size, spare + slot * partial_size, head_size
-                            )
+                    for place in e.range(size):
+                        state, entry = states + (first + place) * partial_size, entry_at(place)
+                        is_later = chunk > first_chunk(e, position(first + place), window)
+                        with e.when(is_later & (entry.visible > 0)):
+                            merge_into(e, state, entry.partial, head_size)
         with e.when(batch.split.equals(0)):
             for query in e.range(count):
                 write_head(e, a, states + query * partial_size, row(query), head(query), head_size, gated)
