@@ -30,8 +30,8 @@ _SIDE, _PROMPT_TOKENS = 2560, 256
 
 
 @contextlib.contextmanager
-def watching(llm: LLM, run: Callable[[range], None]) -> Iterator[None]:
-    with mock.patch.object(llm.loaded.engine().pool, "run", run):
+def watching(llm: LLM, method: str, substitute: Callable[..., None]) -> Iterator[None]:
+    with mock.patch.object(llm.loaded.engine().pool, method, substitute):
         yield
 
 
@@ -40,17 +40,20 @@ def generate(llm: LLM, prompt: str, seed: int) -> None:
     llm.generate(prompt, max_tokens=_TOKENS, **OPTIONS | {"seed": seed})
 
 
-def milliseconds_in_python(llm: LLM, prompt: str, seed: int) -> float:
-    pool, moments = llm.loaded.engine().pool, []
+def milliseconds_in_python(llm: LLM, prompt: str, seed: int) -> tuple[float, float]:
+    """While no program is running, and while the other threads have one."""
+    pool, moments, finished = llm.loaded.engine().pool, [], []
 
-    def run(steps: range) -> None:
+    def lead(programs: int) -> None:
         moments.append(time.perf_counter())
-        Pool.run(pool, steps)
+        Pool._lead(pool, programs)
         moments.append(time.perf_counter())
+        finished.append(programs > 0)
 
-    with watching(llm, run):
+    with watching(llm, "_lead", lead):
         generate(llm, prompt, seed)
-    return 1e3 * np.diff(moments)[1::2].sum() / _TOKENS
+    gaps, is_serial = 1e3 * np.diff(moments)[1::2] / _TOKENS, np.array(finished[:-1])
+    return gaps[is_serial].sum(), gaps[~is_serial].sum()
 
 
 def milliseconds_repeated(llm: LLM) -> float:
@@ -85,15 +88,15 @@ def shares_skipped(llm: LLM, prompt: str) -> dict[str, float]:
     engine, read = llm.loaded.engine(), Counter[str]()
     pool, program = engine.pool, engine.model.program
 
-    def run(steps: range) -> None:
+    def start(steps: range) -> None:
         if len(steps) != len(program):
-            return Pool.run(pool, steps)
+            return pool.run(steps)
         for index, call in enumerate(program.calls):
             before = pool.picked_bytes
-            Pool.run(pool, steps[index : index + 1])
+            pool.run(steps[index : index + 1])
             read["ffn_down" if call.kernel == "sparse_columns" else "ffn_up"] += pool.picked_bytes - before
 
-    with watching(llm, run):
+    with watching(llm, "start", start):
         generate(llm, prompt, 0)
     matrices = llm.loaded.weights.matrices
     sizes = {kind: sum(matrix.nbytes for name, matrix in matrices.items() if kind in name) for kind in +read}
@@ -131,7 +134,9 @@ def main() -> None:
         prompt, seeds = arguments.prompt, range(_ROUNDS)
         llm.generate(prompt, max_tokens=2)
         print("Bytes a token:", summary([megabytes(llm, prompt, seed) for seed in seeds], " MB"))
-        print("Serial, in Python:", summary([milliseconds_in_python(llm, prompt, seed) for seed in seeds], " ms"))
+        serial, beside = zip(*(milliseconds_in_python(llm, prompt, seed) for seed in seeds), strict=True)
+        print("Serial, in Python:", summary(serial, " ms"))
+        print("In Python while the other threads work:", summary(beside, " ms"))
         print("Serial in effect, quantizing:", summary([milliseconds_repeated(llm) for _ in range(51)][1:], " ms"))
         print("Barriers:", barriers(llm.loaded.engine().model.program))
         counts = 16, 32, 64

@@ -186,11 +186,11 @@ def test_it_compiles_in_a_host_that_has_turned_numba_off(tmp_path):
 
 def test_python_runs_while_the_model_computes(demo):
     """A native call that held the GIL could never be seen from Python while its program is open."""
-    run = demo.loaded.engine().pool._control["run"]
+    control = demo.loaded.engine().pool._control
     with ThreadPoolExecutor(1) as executor:
         work, seen_open = executor.submit(lambda: [demo.logits([5] * 900) for _ in range(3)]), False
         while not work.done() and not seen_open:
-            seen_open = run[0] % 2 == 1
+            seen_open = control.run % 2 == 1
             time.sleep(0)
     assert seen_open
 

@@ -250,8 +250,8 @@ def test_a_schema_spares_drift_that_it_bounds(llm):
 
 def test_a_verdict_takes_few_passes_and_other_requests_go_on(llm, monkeypatch):
     model, passes = llm.loaded.engine().model, []
-    forward = model.forward
-    monkeypatch.setattr(model, "forward", lambda feeds: passes.append(len(feeds)) or forward(feeds))
+    start = model.start
+    monkeypatch.setattr(model, "start", lambda feeds: passes.append(len(feeds)) or start(feeds))
     result = streamed(llm, **script(llm, CYCLE * 100))
     assert (result.tokens, result.finish_reason, result.loop) == (CYCLE * 2, "loop", Loop(0, 20, 4))
     assert len(passes) < 60  # 23 before the cycle can be known, and 1,100 without drafts

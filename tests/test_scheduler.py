@@ -24,15 +24,15 @@ class Rig:
     def __init__(self, llm):
         self.model, self.engine = llm.loaded, llm.loaded.engine()
         self.passes, self.before_pass, self.ended, self._events = [], {}, {}, queue.SimpleQueue()
-        self._forward = self.engine.model.forward
-        self.engine.model.forward = self._counted
+        self._start = self.engine.model.start
+        self.engine.model.start = self._counted
 
     def _counted(self, feeds):
         self.passes.append([len(feed.tokens) for feed in feeds])
-        hidden = self._forward(feeds)
+        wanted = self._start(feeds)
         for action in self.before_pass.pop(len(self.passes), []):
             action()
-        return hidden
+        return wanted
 
     def generation(self, prompt, tokens, scope=None, reuses=True, **options):
         generation = self.model.generation(prompt, GenerationOptions(max_tokens=tokens, **ENDLESS | options))

@@ -37,11 +37,11 @@ class Server:
     def __init__(self, llm, port, stack):
         self.llm, self.port, self.stack, self.tokens = llm, port, stack, 0
         model = llm.loaded.engine().model
-        self._forward, model.forward = model.forward, self._counted
+        self._start, model.start = model.start, self._counted
 
     def _counted(self, feeds):
         self.tokens += sum(len(feed.tokens) for feed in feeds)
-        return self._forward(feeds)
+        return self._start(feeds)
 
     def send(self, body, path="/v1/completions", headers=None):
         """With a small buffer, so that a reply that is not read soon backs up."""

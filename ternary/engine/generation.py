@@ -91,8 +91,17 @@ class Generation:
         """The rest of a suspected loop, which is sure enough to be worth a long pass."""
         return self._watch.guess(min(most, self._end - len(self.history) - 1)) if self._drafter else []
 
-    def advance(self, head: Head, row: int) -> int | None:
-        """Choose the next token from one of the head's rows. None if the history has been rewound instead."""
+    def is_likely_to_go_on(self) -> bool:
+        """Whether the next token will be fed alone, unless it ends the reply or settles a loop."""
+        if self.done or self._form.stops or self._form.calls or len(self.history) + 1 >= self._end:
+            return False
+        return not (self.guesses(1) or self.cycle_guesses(1) or self.reader_is_behind())
+
+    def advance(self, head: Head, row: int, feed: Callable[[int], None] | None = None) -> int | None:
+        """Choose the next token from one of the head's rows. None if the history has been rewound instead.
+
+        `feed` is given the token before its text is looked at, unless it ends the reply.
+        """
         logprobs = None if self._options.logprobs is None else log_softmax(head.logits(row))
         token = self._choose(head, row)
         self._last_pick, self._picks = time.perf_counter(), self._picks + 1
@@ -100,6 +109,8 @@ class Generation:
         if (token in self.stop_ids and not self._options.ignore_eos) or self._reader.ends_before(token):
             self._finish("eos")
             return token
+        if feed:
+            feed(token)
         entry = None if logprobs is None else token_logprob(token, logprobs, self._options.logprobs or 0)
         return token if self._append(token, entry) else None
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ternary.engine.generation import Generation
@@ -28,8 +28,9 @@ class _Request:
 
 
 class Scheduler:
-    def __init__(self, model: Model, head: Head, slots: int) -> None:
-        self._model, self._head, self._slots = model, head, slots
+    def __init__(self, model: Model, head: Head, slots: int, is_undisturbed: Callable[[], bool]) -> None:
+        """`is_undisturbed` says that nothing else is waiting for the model."""
+        self._model, self._head, self._slots, self._is_undisturbed = model, head, slots, is_undisturbed
         self._requests: list[_Request] = []  # of two with equally many slots, the earlier gets the next
         self._idle: list[SequenceState] = []  # least recently used first
         self._scopes: dict[SequenceState, Hashable] = {}  # for every state, who may use its tokens
@@ -50,23 +51,26 @@ class Scheduler:
         self._scopes.clear()
 
     def step(self) -> None:
-        """One pass of the model."""
+        """One pass of the model, or more for a sequence that has it to itself."""
         self._retire()
         self._share_slots()
         feeds = self._plan()
         if not feeds:
             return
         try:
-            self._head.take(self._model.forward(list(feeds.values())))
+            self._start(list(feeds.values()))
+            row = 0
+            for generation, feed in feeds.items():
+                self._advance(generation, feed, row)
+                row += feed.wanted
         except Exception as error:
             for generation in feeds:
                 generation.fail(error)
-            return
-        row = 0
-        for generation, feed in feeds.items():
-            self._advance(generation, feed, row)
-            row += feed.wanted
-        self._retire()
+        finally:
+            self._model.finish()
+
+    def _start(self, feeds: list[Feed]) -> None:
+        self._head.expect(self._model.start(feeds))
 
     def _retire(self) -> None:
         for request in list(self._requests):
@@ -160,17 +164,36 @@ class Scheduler:
             return
         guesses, right = feed.tokens[len(feed.tokens) - feed.wanted + 1 :], 0
         try:
-            for guess in [*guesses, -1]:
-                if generation.done or generation.advance(self._head, first_row + right) != guess:
-                    break
-                right += 1
+            if guesses or self._run_ahead(generation, feed.state):
+                for guess in [*guesses, -1]:
+                    if generation.done or generation.advance(self._head, first_row + right) != guess:
+                        break
+                    right += 1
             length = len(feed.state.tokens) - len(guesses) + right
             length = length if generation.done else min(length, len(generation.history) - 1)
             if length < len(feed.state.tokens):
-                feed.state.rewind(length)
+                self._rewind(feed.state, length)
         except BaseException as error:  # a user's sampling stage may raise anything
-            feed.state.rewind(0)
+            self._rewind(feed.state, 0)
             generation.fail(error)
+
+    def _run_ahead(self, generation: Generation, state: SequenceState) -> bool:
+        """Alone, a sequence's next pass starts as soon as a token is chosen, so the workers wait for less Python.
+
+        Returns whether the last pass is still of use, which it is not if tokens were taken back.
+        """
+        while self._is_alone() and generation.is_likely_to_go_on():
+            if generation.advance(self._head, 0, lambda token: self._start([Feed(state, [token], 1)])) is None:
+                return False
+        return True
+
+    def _is_alone(self) -> bool:
+        first, *others = self._requests
+        return not others and len(first.running) == 1 and not first.waiting and self._is_undisturbed()
+
+    def _rewind(self, state: SequenceState, length: int) -> None:
+        self._model.finish()  # the pass is still running if no logits were asked for
+        state.rewind(length)
 
 
 def _leaves(generation: Generation) -> bool:

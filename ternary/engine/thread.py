@@ -54,10 +54,11 @@ class Engine:
         self._accepting = threading.RLock()  # reentrant, as a signal handler may close the model
         self.pool = Pool(isa, threads)
         try:
-            self.model, self.head = Model(config, weights, self.pool, context), Head(weights, self.pool)
+            self.model = Model(config, weights, self.pool, context)
+            self.head = Head(weights, self.pool, self.model.hidden)
             self.model.program.schedule(1)
             self.head.compile()
-            self._scheduler = Scheduler(self.model, self.head, slots)
+            self._scheduler = Scheduler(self.model, self.head, slots, self._tasks.empty)
             self._start_thread()
         except BaseException:
             self.stop()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import sys
 import threading
+from array import array
 
 from ternary.kernels import loader, memory, records
 from ternary.kernels.isa import Isa
@@ -39,15 +40,15 @@ class _Thread:
 
 
 class Pool:
-    """Runs one program at a time; the calling thread is one of its `threads`."""
+    """Runs programs one after another; the calling thread is one of its `threads`."""
 
     def __init__(self, isa: Isa, threads: int) -> None:
         self.isa, self.threads = isa, threads
         self._execute = _Native(loader.load("executor", isa))
-        self._control = memory.zeros(1, records.CONTROL)
-        self._control["yield_cpu"] = system_function("SwitchToThread" if sys.platform == "win32" else "sched_yield")
-        self._control_address = memory.address(self._control)
-        self._steps, self._step_count = self._control["steps"], self._control["step_count"]
+        control = memory.zeros(1, records.CONTROL)
+        control["yield_cpu"] = system_function("SwitchToThread" if sys.platform == "win32" else "sched_yield")
+        self._control, self._control_address = memory.structures(control)[0], memory.address(control)
+        self._queue = array("q")  # of QUEUED records
         self._leader = _Thread(threads, leader=True)
         self._workers: dict[_Thread, threading.Thread] = {}
         self._closed = False
@@ -63,12 +64,25 @@ class Pool:
         """All that kernels have read so far of the matrices that are stored in lines."""
         return sum(int(thread.record["picked_bytes"][0]) for thread in (self._leader, *self._workers))
 
+    def start(self, steps: range) -> None:
+        """Workers begin while the caller goes on. Nothing that the steps use may be touched until `finish`.
+
+        They are given by their addresses, since asking an array for its own is slow once the caches have been emptied.
+        """
+        is_first = not self._queue
+        self._queue.extend((steps.start, len(steps)))
+        if is_first and self._workers:
+            self._lead(0)
+
+    def finish(self) -> None:
+        """Take part in all that has been started, until it is done."""
+        if self._queue:
+            self._lead(len(self._queue) // 2)
+            del self._queue[:]
+
     def run(self, steps: range) -> None:
-        """By their addresses, since asking an array for its own is slow once the weights have emptied the caches."""
-        self._steps[0], self._step_count[0] = steps.start, len(steps)
-        for worker in self._workers:
-            worker.wake()
-        self._enter(self._leader)
+        self._queue.extend((steps.start, len(steps)))
+        self.finish()
 
     def close(self) -> None:
         self._closed = True
@@ -76,6 +90,12 @@ class Pool:
             worker.wake()
         for thread in self._workers.values():
             thread.join()
+
+    def _lead(self, programs: int) -> None:
+        self._control.queue, self._control.queued = self._queue.buffer_info()[0], programs
+        for worker in self._workers:
+            worker.wake()
+        self._enter(self._leader)
 
     def _enter(self, thread: _Thread) -> None:
         self._execute(thread.result_address, thread.result_address, self._control_address, thread.address)

@@ -66,6 +66,7 @@ class Program:
             self._tests[call.is_many] = None
         self._arrays.append((list(arrays.values()), writes))
         self.calls.append(call)
+        self._tokens = 0
 
     def select_row(self, row: int) -> None:
         if row != self._row:
@@ -74,11 +75,13 @@ class Program:
                 words[word] = addresses[row]
 
     def run(self, tokens: int, start: int = 0, stop: int | None = None) -> None:
-        assert 0 < tokens <= self.capacity
-        steps = self.steps
-        if tokens != self._tokens:
-            steps["schedule"], steps["tokens"], self._tokens = self.schedule(tokens), tokens, tokens
+        self._set_tokens(tokens)
         self.pool.run(self._addresses[start:stop])
+
+    def start(self, tokens: int) -> None:
+        """It is done by the end of the pool's `finish`, or of any program's `run`."""
+        self._set_tokens(tokens)
+        self.pool.start(self._addresses)
 
     def schedule(self, tokens: int) -> np.ndarray:
         """Each step's `records.SCHEDULE` for this many tokens. Kernels are compiled if they have to be."""
@@ -104,6 +107,12 @@ class Program:
             self._steps = data.view(records.STEP)
             self._addresses = memory.addresses(self._steps)
         return self._steps
+
+    def _set_tokens(self, tokens: int) -> None:
+        if tokens != self._tokens:
+            assert 0 < tokens <= self.capacity
+            self.pool.finish()  # a new schedule may time kernels
+            self.steps["schedule"], self.steps["tokens"], self._tokens = self.schedule(tokens), tokens, tokens
 
     def _new_schedule(self, names: Sequence[str | None], alone: bool) -> np.ndarray:
         schedule = np.zeros(len(self), records.SCHEDULE)

@@ -41,12 +41,13 @@ THREAD = record_type(
 )
 CONTROL = np.dtype(
     {
-        "names": ["run", "steps", "step_count", "yield_cpu", "done", "active"],
-        "formats": ["i8"] * 6,
-        "offsets": [0, 8, 16, 24, CACHE_LINE, 2 * CACHE_LINE],
+        "names": ["run", "steps", "step_count", "yield_cpu", "done", "active", "queue", "queued"],
+        "formats": ["i8"] * 8,
+        "offsets": [0, 8, 16, 24, CACHE_LINE, 2 * CACHE_LINE, 2 * CACHE_LINE + 8, 2 * CACHE_LINE + 16],
         "itemsize": 3 * CACHE_LINE,
     }
 )
+QUEUED = record_type("steps step_count")  # a program that waits for its turn
 # What the number of tokens decides about a step. One that `leads` calls the next step itself, which then `runs` not.
 SCHEDULE = record_type("kernel runs leads barrier")
 ARGUMENTS_OFFSET, _CLAIMED_OFFSET = SCHEDULE.itemsize, 2 * CACHE_LINE

@@ -19,4 +19,5 @@ declare_arguments(
 declare_arguments("peaks", "input input_stride columns out out_stride")
 _FOUND = "query found found_logits"
 declare_arguments("sift", f"{_FOUND} rows columns segments stages stage_count centre peaks")
+declare_arguments("exclude_fixed", "query shortlist ids")
 declare_arguments("shortlist", f"{_FOUND} shortlist ids logits exact picks places tile limit round rescored_rows")

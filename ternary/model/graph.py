@@ -37,7 +37,7 @@ class Model:
         self._counts = config.layer_counts()
         self._work = {layer: layer.workspace(count, limits) for layer, count in self._counts.items()}
         # The residual stream, and the hidden states: [tokens, D]
-        self._x, self._hidden = (memory.rows(BATCH_TOKENS, config.width) for _ in range(2))
+        self._x, self.hidden = (memory.rows(BATCH_TOKENS, config.width) for _ in range(2))
         self.program = Program(pool, BATCH_TOKENS)
         if rotation := config.rotations.get(EMBEDDING):
             rotate(self.program, self._x, rotation, self._x, inverse=True)
@@ -48,7 +48,7 @@ class Model:
                 if tail := layer.record(self.program, self._x, own, self._work[layer], recorded[layer]):
                     self._tail = tail
                 recorded[layer] += 1
-        normalize(self.program, self._x, Norm(weights.parameters[FINAL_NORM], config.epsilon), self._hidden)
+        normalize(self.program, self._x, Norm(weights.parameters[FINAL_NORM], config.epsilon), self.hidden)
 
     def new_state(self, passing: bool = False) -> SequenceState:
         """A `passing` one takes far less memory, but each sequence in it must begin and end within one pass."""
@@ -60,23 +60,35 @@ class Model:
 
     def forward(self, feeds: Sequence[Feed]) -> np.ndarray:
         """Extend each sequence by its tokens. Returns the wanted hidden states, after the final norm, in order."""
+        wanted = self.start(feeds)
+        self.finish()
+        return self.hidden[:wanted].copy()
+
+    def start(self, feeds: Sequence[Feed]) -> int:
+        """As `forward`, but only says how many rows of `hidden` it will fill. Leave the states alone until `finish`."""
         tokens = [token for feed in feeds for token in feed.tokens]
         # Kernels check no bounds.
         if not 0 < len(tokens) <= BATCH_TOKENS or max(map(_end, feeds)) > self.context:
             raise TernaryError("the tokens do not fit in one pass or in the context")
+        self.finish()
         try:
             self._weights.embed(tokens, self._x)
             if self.config.embedding_scale != 1:
                 self._x[: len(tokens)] *= self.config.embedding_scale
             self._plan(feeds)
-            wanted = self._run(feeds, len(tokens))
+            wanted = self._start(feeds, len(tokens))
+            self._weights.check_file()
         except BaseException:  # their memories may be ahead of their tokens
+            self.finish()
             for feed in feeds:
                 feed.state.rewind(0)
             raise
         for feed in feeds:
             feed.state.tokens.extend(feed.tokens)
-        return self._hidden[:wanted].copy()
+        return wanted
+
+    def finish(self) -> None:
+        self.program.pool.finish()
 
     def _plan(self, feeds: Sequence[Feed]) -> None:
         for layer in feeds[0].state.memories:
@@ -86,11 +98,10 @@ class Model:
             ]
             layer.plan(self._work[layer], extensions)
 
-    def _run(self, feeds: Sequence[Feed], tokens: int) -> int:
-        """Returns how many hidden states it has left."""
+    def _start(self, feeds: Sequence[Feed], tokens: int) -> int:
         wanted = [feed.wanted for feed in feeds]
         if sum(wanted) == tokens or tokens == 1:  # a lone token is remembered only after the tail's step
-            self.program.run(tokens)
+            self.program.start(tokens)
             return sum(wanted)
         self.program.run(tokens, stop=self._tail.step)
         ends = accumulate(len(feed.tokens) for feed in feeds)

@@ -31,8 +31,9 @@ def check_finite(values: np.ndarray) -> np.ndarray:
 class Head:
     """Holds one batch of hidden states, and computes for them only what is asked, once."""
 
-    def __init__(self, weights: Weights, pool: Pool) -> None:
-        matrix, self._weights = weights.head, weights
+    def __init__(self, weights: Weights, pool: Pool, hidden: np.ndarray) -> None:
+        """`hidden` is the buffer in which the model leaves its hidden states."""
+        matrix, self._weights, self._pool, self._hidden = weights.head, weights, pool, hidden[:HEAD_ROWS]
         self._shortlist: Shortlist | None = None
         if matrix is None:
             self.vocabulary = 0
@@ -42,7 +43,7 @@ class Head:
         self._count = 0
         self._has_logits = self._has_estimates = False
         self._ids = np.arange(matrix.rows)
-        self._hidden, self._logits = memory.rows(HEAD_ROWS, matrix.columns), memory.rows(HEAD_ROWS, matrix.rows)
+        self._logits = memory.rows(HEAD_ROWS, matrix.rows)
         self._whole = Program(pool, HEAD_ROWS)
         linear(self._whole, self._hidden, [Product(matrix, self._logits)])
         self._peaks = memory.rows(HEAD_ROWS, -(-matrix.rows // LOT))
@@ -65,10 +66,17 @@ class Head:
                 self.screener.compile()
 
     def take(self, hidden: np.ndarray) -> None:
+        self._hidden[: len(hidden)] = hidden
+        self.expect(len(hidden))
+
+    def expect(self, count: int) -> None:
+        """As `take`, for the hidden states of a pass that may still be running."""
         if not self._weights.head:
             raise TernaryError(NO_HEAD)
-        self._count, self._has_logits, self._has_estimates = len(hidden), False, False
-        self._hidden[: len(hidden)] = hidden if self._weights.head_scale == 1 else hidden * self._weights.head_scale
+        self._count, self._has_logits, self._has_estimates = count, False, False
+        if self._weights.head_scale != 1:
+            self._pool.finish()
+            self._hidden[:count] *= self._weights.head_scale
 
     def logits(self, row: int) -> np.ndarray:
         """Every logit for one hidden state, valid until the next `take`."""
@@ -101,21 +109,19 @@ class Head:
         if not screener or not shortlist or 2 * k + len(touched) > shortlist.limit:
             return None
         self.estimate(screener)
-        if not screener.is_finite(row):
-            return None
-        if len(touched):
-            screener.exclude(row, touched)
         if allowed is not None:
-            screener.exclude(row, ~allowed)
             touched = touched[allowed[touched]]
+            screener.exclude(row, ~allowed)
         found, check = shortlist.best(row, k, touched)
         self._weights.check_file()
+        if not screener.is_finite(row):
+            return None
         if not math.isfinite(check):
             raise ModelError(_NON_FINITE)
         return found
 
     def estimate(self, screener: Screener) -> None:
-        """Run the first stage for all hidden states, once."""
+        """Start the first stage for all hidden states, once."""
         if not self._has_estimates:
             self._has_estimates = True
             screener.estimate(self._count)

@@ -61,30 +61,33 @@ class Screener:
         self._estimate.schedule(1)
 
     def estimate(self, count: int) -> None:
-        """All logits of the first hidden states, at the first stage."""
+        """Start on all logits of the first hidden states, at the first stage."""
         if self._seen >= self._review:
+            self._estimate.pool.finish()
             self._review = self._seen + min(3 * self._seen, _LONGEST_WAIT)
             self._review_centre(self._recent[np.isfinite(self._recent).all(axis=1)])
         self._projection.seen = self._seen
         self._seen += count
-        self._estimate.run(count)
+        self._estimate.start(count)
 
     def is_finite(self, row: int) -> bool:
         return math.isfinite(self._queries[row].rest_squared)
 
-    def exclude(self, row: int, ids: np.ndarray) -> None:
-        """By their numbers, or by a mask."""
-        self._estimates[row][ids] = -np.inf
+    def exclude(self, row: int, mask: np.ndarray) -> None:
+        self._estimate.pool.finish()
+        self._estimates[row][mask] = -np.inf
 
-    def ask(self, row: int, level: float = -math.inf, likeliest: int = 0) -> None:
+    def ask(self, row: int, likeliest: int = 0) -> None:
         """Before a `sift` about this hidden state. Its peaks will hold about so many of the `likeliest` rows."""
         query = self._queries[row]
         query.stripes = round_up(max(_FEWEST_STRIPES, _STRIPES_PER_ROW * likeliest), LOT)
-        query.found, query.level = 0, level - query.offset
+        query.found, query.level = 0, -math.inf
 
     def reaching(self, row: int, level: float) -> np.ndarray:
         """All rows whose logits may be as high as this, valid until the next call."""
-        self.ask(row, level)
+        self._sift.pool.finish()
+        self.ask(row)
+        self._queries[row].level = level - self._queries[row].offset
         self._sift.select_row(row)
         self._sift.run(1)
         return self._found[: self._queries[row].found]

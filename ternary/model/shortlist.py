@@ -13,6 +13,7 @@ from ternary.model.screener import Screener
 _MOST_RESCORED = 1 / 8  # of the vocabulary; beyond that the whole head is as fast
 _MOST_TILES_RESCORED = 1 / 2  # rows that share a tile make the true share smaller
 _SPARE_ROWS = 4  # so that greedy sampling, too, seldom starts from the wrong row
+_TO_EXCLUDE = "query", "shortlist", "ids"
 
 Logits = tuple[np.ndarray, np.ndarray]  # ids, and their logits
 
@@ -31,6 +32,7 @@ class Shortlist:
         buffers = {"shortlist": record, "ids": self._ids, "logits": self._logits, "picks": picks}
         buffers |= screener.findings
         call, common = Call("shortlist", {}), {"exact": exact, "places": places, "tile": tile, "limit": self.limit}
+        program.add(Call("exclude_fixed", {}), list(buffers.values()), **{key: buffers[key] for key in _TO_EXCLUDE})
         joins = []
         for number in range(2):
             screener.record_sift(program, peaks=number == 0)

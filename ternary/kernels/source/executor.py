@@ -7,7 +7,7 @@ up. `run` is odd while a program is open to workers.
 from typing import Any
 
 from ternary.kernels.isa import Isa
-from ternary.kernels.records import CACHE_LINE, SCHEDULE, STEP
+from ternary.kernels.records import CACHE_LINE, QUEUED, SCHEDULE, STEP
 from ternary.kernels.source.compiler import inline
 from ternary.kernels.source.record import Record
 from ternary.kernels.source.values import I32, Value
@@ -45,8 +45,9 @@ def spin(e: Emitter, control: Record, spins: Value) -> Value:
 
 
 @inline
-def reset_counters(e: Emitter, control: Record) -> None:
-    control.done = 0
+def prepare(e: Emitter, control: Record, number: Value) -> None:
+    program = Record(e, control.queue + number * QUEUED.itemsize, QUEUED.fields)
+    control.steps, control.step_count, control.done = program.steps, program.step_count, 0
     for index in e.range(control.step_count):
         Record(e, control.steps + index * STEP.itemsize, STEP.fields).claimed = 0
 
@@ -66,13 +67,18 @@ def run_step(e: Emitter, control: Record, thread: Record, index: Value) -> Value
 
 def build(isa: Isa) -> Kernel:
     def execute(control: Any, thread: Any) -> None:
-        """The caller's thread (`last_run` is -1) runs one program. A worker runs programs until it has been idle."""
+        """A worker runs programs until it has been idle.
+
+        The caller's thread (`last_run` is -1) runs the `queued` ones. If that is 0, it only opens the first.
+        """
         leader = thread.last_run < 0
-        idle = 0
+        idle = number = 0
         while idle < _IDLE_SPINS:
-            if leader:
-                reset_counters(control)
+            if leader and read_run(control) % 2 == 0:
+                prepare(control, number)
                 add_run(control, 1)
+                if not control.queued:
+                    return
             run = read_run(control)
             if run % 2 == 0 or run == thread.last_run:
                 idle = spin(control, idle)
@@ -96,8 +102,11 @@ def build(isa: Isa) -> Kernel:
                 add_run(control, 1)
                 while read_active(control):
                     idle = spin(control, idle)
-                return
-            thread.last_run = run
+                number += 1
+                if number == control.queued:
+                    return
+            else:
+                thread.last_run = run
             idle = 0
 
     return execute

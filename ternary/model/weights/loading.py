@@ -55,11 +55,13 @@ class Weights:
     block_bytes_per_token: int  # a token reads only its own experts
 
     def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
+        """Call `check_file` before trusting the rows."""
         out[: len(tokens)] = self._read_file(self.file.tensors[EMBEDDING].take, tokens)
 
     def read_whole_head(self) -> None:
         if self.unread_head and self.head:
             self._read_file(floats.fill, self.unread_head, self.head.data)
+            self.check_file()
             self.unread_head = None
 
     def check_file(self) -> None:
@@ -73,9 +75,8 @@ class Weights:
         try:
             return read(*arguments)
         except GGUFError as error:
+            self.check_file()  # which is the likelier cause
             raise ModelError(str(error)) from None
-        finally:
-            self.check_file()
 
     @property
     def bytes_per_token(self) -> int:
