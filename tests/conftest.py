@@ -52,6 +52,13 @@ def demo():
         yield llm
 
 
+def looping_prompt(llm):
+    """Where greedy text goes depends on the last digits of the logits, and so on the instruction set."""
+    prompts = "The city", "Once upon a time", "The sea", "Music is", "My friend", "In the morning", "The best thing"
+    results = ((each, llm.generate(each, temperature=0, ignore_eos=True, max_tokens=600)) for each in prompts)
+    return next(prompt for prompt, result in results if result.finish_reason == "loop")
+
+
 def pytest_generate_tests(metafunc):
     if "each_isa" in metafunc.fixturenames:
         metafunc.parametrize(

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import DEMO, ROOT, TINY_BITNET
+from conftest import DEMO, ROOT, TINY_BITNET, looping_prompt
 from model_files import random_model, rewritten
 
-from ternary import Loop, cli
+from ternary import LLM, Loop, cli
 from ternary.cli import terminal
 
 COMMAND = [sys.executable, "-m", "ternary"]
@@ -72,7 +72,8 @@ def test_json_and_sampling_options_match_the_api(demo):
 
 
 def test_a_loop_is_quoted_with_the_way_out():
-    result = ternary("run", "-m", TINY_BITNET, "-p", "The city", "-temp", 0, "--ignore-eos", "--json")
+    prompt = looping_prompt(LLM(TINY_BITNET))
+    result = ternary("run", "-m", TINY_BITNET, "-p", prompt, "-n", 600, "-temp", 0, "--ignore-eos", "--json")
     assert json.loads(result.stdout)["finish_reason"] == "loop"
     assert 'repetition loop: "' in result.stderr and "--on-loop escape" in result.stderr
 
@@ -187,7 +188,7 @@ def test_escape_codes_reach_a_pipe_but_not_a_terminal(demo, in_process, monkeypa
 
 
 def test_running_out_of_memory_is_one_line(in_process, monkeypatch):
-    monkeypatch.setattr("ternary.model.head.Head.take", lambda *_: np.empty(1 << 60, np.uint8))
+    monkeypatch.setattr("ternary.model.head.Head.expect", lambda *_: np.empty(1 << 60, np.uint8))
     code, _, errors = in_process("run", "-m", DEMO)
     assert code == 1 and errors.startswith("error: there is not enough memory") and errors.count("\n") == 1
 

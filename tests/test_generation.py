@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import DEMO, TINY_BITNET
+from conftest import DEMO, TINY_BITNET, looping_prompt
 from hypothesis import given
 from hypothesis import strategies as st
 from model_files import random_model, rewritten, tensor
@@ -25,8 +25,8 @@ PROMPTS = [PROMPT, "Water is", "", "The three best " * 90, "List three facts abo
 def passes(demo, monkeypatch):
     """The number of tokens that each sequence feeds in each pass."""
     model, seen = demo.loaded.engine().model, []
-    forward = model.forward
-    monkeypatch.setattr(model, "forward", lambda feeds: seen.append([len(f.tokens) for f in feeds]) or forward(feeds))
+    start = model.start
+    monkeypatch.setattr(model, "start", lambda feeds: seen.append([len(f.tokens) for f in feeds]) or start(feeds))
     return seen
 
 
@@ -140,9 +140,8 @@ def test_log_probabilities_are_the_models_own(demo):
 
 def test_loop_policies():
     llm = LLM(TINY_BITNET)
-    off, warn, stop, escape = (
-        llm.generate("The city", on_loop=p, **LOOPING) for p in ("off", "warn", "stop", "escape")
-    )
+    prompt = looping_prompt(llm)
+    off, warn, stop, escape = (llm.generate(prompt, on_loop=p, **LOOPING) for p in ("off", "warn", "stop", "escape"))
     assert (off.loop, warn.tokens, warn.finish_reason) == (None, off.tokens, "length")
     assert warn.loop == find_loop(off.tokens, off.prompt_tokens) != None  # noqa: E711
     assert (stop.finish_reason, escape.finish_reason) == ("loop", "length")

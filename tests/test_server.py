@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from conftest import DEMO, ROOT
+from conftest import DEMO, ROOT, looping_prompt
 from hypothesis import given
 from hypothesis import strategies as st
 from model_files import rewritten
@@ -121,6 +121,15 @@ def test_response_format(server):
     assert json.loads(choice.message.content) in ("yes", "no") and choice.finish_reason == "stop"
 
 
+TWO_KEYS = {"type": "object", "minProperties": 2, "additionalProperties": {"const": 0}}
+
+
+def toward_empty_keys(llm):
+    """A bias under which an object has the same key twice, which no grammar can rule out."""
+    biases = {'"': 100, "}": 70, ":": 40, ",": 40, "0": 40}
+    return {llm.tokenize(mark, add_bos=False)[0]: bias for mark, bias in biases.items()}
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_does_not_fit_its_schema_is_no_success(server, demo, stream):
     def endings(**fields):
@@ -131,17 +140,12 @@ def test_a_reply_that_does_not_fit_its_schema_is_no_success(server, demo, stream
 
     assert endings(json_schema={"const": [1, 2]}) == {"stop"}
     assert endings(json_schema={"const": [1, 2]}, stop="2") == {"length"}
-    (zero,) = demo.tokenize("0", add_bos=False)
-    schema, bias = (
-        {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
-        {zero: 50, demo.loaded.tokenizer.eos_id: 100},
-    )
-    with pytest.raises(openai.APIError, match="does not fit the JSON schema"):
-        endings(json_schema=schema, logit_bias=bias)
+    with pytest.raises(openai.APIError, match=r"does not fit the JSON schema.*appears twice"):
+        endings(json_schema=TWO_KEYS, logit_bias=toward_empty_keys(demo))
 
 
-def test_a_loop_ends_as_length(server):
-    _, reply = server.post({"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True})
+def test_a_loop_ends_as_length(server, demo):
+    _, reply = server.post({"prompt": looping_prompt(demo), "max_tokens": 600, "temperature": 0, "ignore_eos": True})
     assert reply["choices"][0]["finish_reason"] == "length"
     assert reply["choices"][0]["loop"]["period"] > 0
 

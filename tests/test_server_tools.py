@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from test_server import serving
+from test_server import TWO_KEYS, serving, toward_empty_keys
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("openai.types.responses")
@@ -192,9 +192,8 @@ def test_a_response_fits_its_format_or_fails(server, demo):
         wet: bool
 
     assert isinstance(server.client.responses.parse(model="", input="Wet?", text_format=Verdict).output_parsed, Verdict)
-    (zero,) = demo.tokenize("0", add_bos=False)
-    text = {"format": {"type": "json_schema", "schema": {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}}}
-    bias = {"logit_bias": {zero: 50, demo.loaded.tokenizer.eos_id: 100}}
+    text = {"format": {"type": "json_schema", "schema": TWO_KEYS}}
+    bias = {"logit_bias": toward_empty_keys(demo), "temperature": 0}
     with pytest.raises(openai.APIError, match="does not fit the JSON schema"):
         list(server.client.responses.create(model="", input="a", text=text, stream=True, extra_body=bias))
 
