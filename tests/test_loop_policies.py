@@ -177,6 +177,14 @@ def test_stray_words_do_not_end_a_rut_unless_the_prompt_has_them():
     assert read(text, " ".join(strays))[0] == text
 
 
+def test_a_cycle_that_loses_its_period_has_not_been_left_unless_it_has_rows():
+    cycle, items = "shared, " * 60, drawn(["shared, ", "and shared, ", "shared joys, "], 900)
+    assert read(cycle + "".join(items))[0] == "shared, " * 16 + "shared"
+    grid = cycle + "".join(item + "\n" * (place % 30 == 0) for place, item in enumerate(items))
+    flips = "".join(drawn(["heads, ", "tails, "], 1000))
+    assert (read(grid)[0], read(flips)[0]) == (grid, flips)
+
+
 def test_a_form_letter_with_one_new_word_each_time_is_no_rut():
     words = ["".join(letters) for letters in permutations("abcdef", 3)]
     text = "".join(f"Dear {name} " + " ".join(words) + ".\n" for name in map("".join, permutations("wxyz")))

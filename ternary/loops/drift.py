@@ -28,6 +28,7 @@ COUNTER = b"#"
 WORD = re.compile(rb"[a-z\x80-\xe2\xea-\xff]{1,64}|\d{1,18}|[\xe3-\xe9][\x80-\xbf]{0,2}")
 MARK = re.compile(rb"[a-z\x80-\xff] *[^a-z0-9 '\x80-\xff]")  # the first after a word
 SENTENCE_END = re.compile(rb"[.!?\n]|\xe3\x80\x82")
+DATA_MARK = re.compile(rb"[^a-z ,.'\x80-\xff]")  # rows of data have line ends, digits, brackets or quotes
 DIGITS = b"0123456789"
 
 
@@ -72,6 +73,11 @@ class Drift:
         elif not (self.loop and self._is_rut()):
             self.loop = (self.loop or self._describe(length)) if self._is_stale(is_counting) else None
 
+    def is_run_on(self) -> bool:
+        """Whether the text has sunk to a handful of words, with at most commas and full stops between them."""
+        text, words = self._window()
+        return _are_few(words) and not DATA_MARK.search(text)
+
     def _are_strays(self, new: set[bytes], length: int) -> bool:
         """A model that has sunk to a handful of words still drops in another now and then."""
         is_rare = len(self._arrivals) > MOST_STRAYS and length - self._arrivals[0] >= WINDOW
@@ -79,7 +85,7 @@ class Drift:
 
     def _is_rut(self) -> bool:
         text, words = self._window()
-        return len(set(words)) <= MOST_DISTINCT_IN_RUT * len(words) and _is_prose(text, words)
+        return _are_few(words) and _is_prose(text, words)
 
     def _window(self) -> tuple[bytes, list[bytes]]:
         first_byte, first_word = self._starts[0]
@@ -126,6 +132,10 @@ class Drift:
     @cached_property
     def _prompt_copies(self) -> Counter[tuple[bytes, ...]]:
         return Counter(phrases(WORD.findall(self._prompt_text), PHRASE))
+
+
+def _are_few(words: list[bytes]) -> bool:
+    return len(set(words)) <= MOST_DISTINCT_IN_RUT * len(words)
 
 
 def _is_prose(text: bytes, words: list[bytes]) -> bool:

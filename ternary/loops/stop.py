@@ -138,6 +138,8 @@ class Stop(Watch):
     def _follow_drift(self, drift: Drift) -> None:
         drift.update(self._tokens)
         length = len(self._tokens)
+        if self._near and drift.is_run_on():  # it has lost its period, but has not been left
+            self._last_near_alarm = length
         self._drifting = (self._drifting or _Suspicion(drift.loop, length, length, False)) if drift.loop else None
 
     def _is_proven(self, suspicion: _Suspicion) -> bool:
