@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from ternary.model.state import SequenceState
 from ternary.model.weights import Weights
 
 BATCH_TOKENS = records.MAX_TOKENS  # in one pass
+_KEPT_EMBEDDINGS = 512  # the commonest tokens are most of a text, and decoding a row is slow between passes
 
 
 class Feed(NamedTuple):
@@ -38,6 +40,7 @@ class Model:
         self._work = {layer: layer.workspace(count, limits) for layer, count in self._counts.items()}
         # The residual stream, and the hidden states: [tokens, D]
         self._x, self.hidden = (memory.rows(BATCH_TOKENS, config.width) for _ in range(2))
+        self._embed_one = lru_cache(_KEPT_EMBEDDINGS)(lambda token: weights.embed([token]))
         self.program = Program(pool, BATCH_TOKENS)
         if rotation := config.rotations.get(EMBEDDING):
             rotate(self.program, self._x, rotation, self._x, inverse=True)
@@ -72,7 +75,7 @@ class Model:
             raise TernaryError("the tokens do not fit in one pass or in the context")
         self.finish()
         try:
-            self._weights.embed(tokens, self._x)
+            self._x[: len(tokens)] = self._embed_one(tokens[0]) if len(tokens) == 1 else self._weights.embed(tokens)
             if self.config.embedding_scale != 1:
                 self._x[: len(tokens)] *= self.config.embedding_scale
             self._plan(feeds)

@@ -54,9 +54,9 @@ class Weights:
     unread_head: StoredMatrix | None
     block_bytes_per_token: int  # a token reads only its own experts
 
-    def embed(self, tokens: Sequence[int], out: np.ndarray) -> None:
+    def embed(self, tokens: Sequence[int]) -> np.ndarray:
         """Call `check_file` before trusting the rows."""
-        out[: len(tokens)] = self._read_file(self.file.tensors[EMBEDDING].take, tokens)
+        return self._read_file(self.file.tensors[EMBEDDING].take, tokens)
 
     def read_whole_head(self) -> None:
         if self.unread_head and self.head:
