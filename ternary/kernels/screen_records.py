@@ -17,6 +17,7 @@ declare_arguments(
     "project", "input input_stride out out_stride columns group factors outer inner mean centre queries recent seen"
 )
 declare_arguments("peaks", "input input_stride columns out out_stride")
+declare_arguments("likeliest", "input columns peaks shortlist ids logits")
 _FOUND = "query found found_logits"
 declare_arguments("sift", f"{_FOUND} rows columns segments stages stage_count centre peaks")
 declare_arguments("exclude_fixed", "query shortlist ids")

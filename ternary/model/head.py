@@ -1,6 +1,7 @@
 """From hidden states to logits: all of them, or only those that can be among the best, with the same values."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,13 +13,13 @@ from ternary.kernels.pool import Pool
 from ternary.kernels.program import Call, Program
 from ternary.kernels.screen_records import LOT
 from ternary.model.config import NO_HEAD
+from ternary.model.likeliest import Likeliest
 from ternary.model.screener import Screener
 from ternary.model.shortlist import Logits, Shortlist
 from ternary.model.weights import Weights
 
+T = TypeVar("T")
 HEAD_ROWS = 96  # hidden states at a time
-_LOTS_PER_CANDIDATE = 4  # with fewer, the peaks rule out too little
-_IN_LOT = np.arange(LOT)
 _NON_FINITE = "the model gave non-finite logits: the file's weights are corrupt, or overflow"
 
 
@@ -49,6 +50,7 @@ class Head:
         self._peaks = memory.rows(HEAD_ROWS, -(-matrix.rows // LOT))
         rows = {"input": self._logits, "input_stride": self._logits.strides[0], "columns": matrix.rows}
         self._whole.add(Call("peaks", {}), [self._peaks], **rows, out=self._peaks, out_stride=self._peaks.strides[0])
+        self._likeliest = Likeliest(self._logits, self._peaks, pool)
         self.screener = weights.screen and Screener(weights.screen, pool, self._hidden, group)
         if self.screener:
             self._shortlist = Shortlist(matrix, self._hidden, self.screener, pool)
@@ -64,6 +66,8 @@ class Head:
             if self.screener and self._shortlist:
                 self._shortlist.program.schedule(1)
                 self.screener.compile()
+            else:
+                self._likeliest.program.schedule(1)
 
     def take(self, hidden: np.ndarray) -> None:
         self._hidden[: len(hidden)] = hidden
@@ -80,10 +84,8 @@ class Head:
 
     def logits(self, row: int) -> np.ndarray:
         """Every logit for one hidden state, valid until the next `take`."""
-        if not self._has_logits:
-            self._weights.read_whole_head()
-            self._whole.run(self._count)
-            self._has_logits = True
+        self._start_whole()
+        self._pool.finish()
         check_finite(self._peaks[row])
         return self._logits[row]
 
@@ -94,14 +96,11 @@ class Head:
         """
         if needs and not self._has_logits and (found := self.screened(row, *needs, allowed)):
             return found
+        if needs and allowed is None and needs[0] + len(needs[1]) <= self._likeliest.limit:
+            self._start_whole()
+            return _checked(*self._likeliest.best(row, *needs))
         logits = self.logits(row)
-        if allowed is not None:
-            return self._ids[allowed], logits[allowed]
-        if needs and (count := needs[0] + len(needs[1])) * _LOTS_PER_CANDIDATE <= self._peaks.shape[1]:
-            ids = _likeliest(logits, self._peaks[row], count)
-            ids = np.array([*{*ids.tolist(), *needs[1].tolist()}]) if len(needs[1]) else ids
-            return ids, logits[ids]
-        return self._ids, logits
+        return (self._ids, logits) if allowed is None else (self._ids[allowed], logits[allowed])
 
     def screened(self, row: int, k: int, touched: np.ndarray, allowed: np.ndarray | None) -> Logits | None:
         """None if the whole head would be as fast."""
@@ -114,11 +113,7 @@ class Head:
             screener.exclude(row, ~allowed)
         found, check = shortlist.best(row, k, touched)
         self._weights.check_file()
-        if not screener.is_finite(row):
-            return None
-        if not math.isfinite(check):
-            raise ModelError(_NON_FINITE)
-        return found
+        return _checked(found, check) if screener.is_finite(row) else None
 
     def estimate(self, screener: Screener) -> None:
         """Start the first stage for all hidden states, once."""
@@ -126,10 +121,14 @@ class Head:
             self._has_estimates = True
             screener.estimate(self._count)
 
+    def _start_whole(self) -> None:
+        if not self._has_logits:
+            self._weights.read_whole_head()
+            self._whole.start(self._count)
+            self._has_logits = True
 
-def _likeliest(logits: np.ndarray, peaks: np.ndarray, count: int) -> np.ndarray:
-    """The ids of at least the `count` best. Sampling from those is far cheaper than from a large vocabulary."""
-    level = np.partition(peaks, -count)[-count]
-    ids = ((peaks >= level).nonzero()[0][:, None] * LOT + _IN_LOT).ravel()
-    ids = ids[: ids.searchsorted(len(logits))]
-    return ids[logits[ids] >= level]
+
+def _checked(found: T, check: float) -> T:
+    if not math.isfinite(check):
+        raise ModelError(_NON_FINITE)
+    return found

@@ -18,7 +18,7 @@ from ternary.kernels.source.work import Kernel, claim_item
 _LOWEST = float("-inf")
 
 
-def _kth_largest(e: Emitter, values: Value, count: Value, k: Value) -> Value:
+def kth_largest(e: Emitter, values: Value, count: Value, k: Value) -> Value:
     """Of floats with room for a vector after them; minus infinity if there are too few. It is found bit by bit."""
 
     def number(key: Value) -> Value:
@@ -54,7 +54,7 @@ def list_rows(e: Emitter, a: Record) -> None:
     query, own = Record(e, a.query, QUERY.fields), Record(e, a.shortlist, SHORTLIST.fields)
     level = Variable(e.constant(F32, _LOWEST))
     with e.when(a.round.equals(0)):
-        level.value = _kth_largest(e, a.found_logits, query.found, own.likeliest)
+        level.value = kth_largest(e, a.found_logits, query.found, own.likeliest)
     for index in e.range(query.found):
         with e.when((e.scalar(F32, a.found_logits + 4 * index) < level.value).equals(False)):
             row = e.scalar(I64, a.found + 8 * index)
@@ -77,7 +77,7 @@ def take_logits(e: Emitter, a: Record) -> None:
         e.store(a.logits + 4 * (own.scored + index), logit)
         own.check += logit * 0.0
     others = (own.listed - own.fixed).at_least(0)
-    level, kept = _kth_largest(e, a.logits + 4 * own.fixed, others, own.best), Variable(own.fixed)
+    level, kept = kth_largest(e, a.logits + 4 * own.fixed, others, own.best), Variable(own.fixed)
     for index in e.range(others):
         logit = e.scalar(F32, a.logits + 4 * (own.fixed + index))
         with e.when(logit >= level):
