@@ -10,7 +10,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,7 +48,7 @@ class Reader:
         self._budget = form.reasoning.budget if form.reasoning else None
         tags = [form.calls and form.calls.opening, form.reasoning and form.reasoning.opening]
         self._tag_texts = {tag.token: tag.text for tag in tags if tag}  # a control token has no bytes of its own
-        self.piece = partial(_piece, tokenizer)
+        self.piece = cache(partial(_piece, tokenizer))  # loop detection and sampling ask for the same tokens again
         self.restart(())
 
     def restart(self, tokens: Sequence[int]) -> None:

@@ -23,7 +23,7 @@ def list_likeliest(e: Emitter, a: Record) -> None:
         e.store(a.logits + 4 * index, e.scalar(F32, fixed_logit(index)))
         e.store(fixed_logit(index), e.constant(F32, float("nan")))  # for now, so that it is not listed twice
     level, listed = kth_largest(e, a.peaks, lots, own.best + own.fixed), Variable(own.fixed)
-    own.check = 0.0
+    own.check = e.constant(F32, 0)
     for lot in e.range(lots):
         peak = e.scalar(F32, a.peaks + 4 * lot)
         with e.when((peak < level).equals(False)):
