@@ -47,6 +47,7 @@ class NearCycles:
         self._pairs: list[Pair] = []
         self._generated: Counter[Pair] = Counter()
         self._prompt = Counter(pairwise(prompt))
+        self._due = {size: size for size in WINDOWS}  # the earliest length at which each window may hold a cycle
 
     def update(self, tokens: list[int], looks: bool = True) -> Loop | None:
         """Takes in the last of `tokens`, and returns the near cycle that they now end in."""
@@ -55,13 +56,12 @@ class NearCycles:
         self._generated[pair] += 1
         if len(tokens) % CHECK_EVERY or not looks:
             return None
-        distinct = 0
         for size in WINDOWS:
-            # A window has at least the pairs of a shorter one, which spares most of the counting.
-            if len(tokens) < size or distinct > MOST_DISTINCT_PAIRS * size:
+            if len(tokens) < self._due[size]:
                 continue
             pairs = self._pairs[-size:]
-            if (distinct := len(set(pairs))) > MOST_DISTINCT_PAIRS * size:
+            if (excess := len(set(pairs)) - MOST_DISTINCT_PAIRS * size) > 0:
+                self._due[size] = len(tokens) + int(excess)  # each token takes at most one pair out of the window
                 continue
             window, counts = tokens[-size:], Counter(pairs)
             if max(Counter(window).values()) > MOST_OF_ONE_TOKEN * size or self._copied(counts) > MOST_COPIED * size:
