@@ -1,5 +1,6 @@
 """The graphs of Gemma 3, Hy-MT2, BitCPM and Maple, against a NumPy model and logits recorded from llama.cpp."""
 
+import time
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from reference import Reference
 from ggufio import GGUFFile
 from ternary import LLM, TernaryError
 from ternary.cli.inspection import describe
+from ternary.sampling import TopK
 
 IDS = np.random.default_rng(0).integers(0, 300, 200).tolist()
 FLOATS = {"width": 96, "ffn": 160, "types": ["F32"]}
@@ -46,6 +48,26 @@ def test_a_graph_matches_llama_cpp_and_numpy(tmp_path, name):
     assert np.abs(got - expected).mean() < FLOAT_ERROR * np.abs(expected).mean()
     with np.load(DATA / "family_logits.npz") as recorded:
         assert np.abs(got[RECORDED] - recorded[name]).mean() < FLOAT_ERROR * np.abs(expected).mean()
+
+
+class Dawdling:
+    """A stage that changes nothing, and lets the workers get through a pass before the engine's thread joins them."""
+
+    def touched(self, history):
+        time.sleep(len(history) % 4 * 3e-4)
+        return []
+
+    def __call__(self, candidates, history):
+        return candidates
+
+
+@pytest.mark.parametrize("name", ["gemma3 with windows", "minicpm, short", "maple"])
+def test_text_is_the_same_however_late_the_first_thread_joins_a_pass(tmp_path, many_cpus, name):
+    path, texts = FAMILIES[name](tmp_path / "model.gguf", **FLOATS), []
+    for threads in (1, 3):
+        with LLM(path, threads) as llm:
+            texts.append(llm.generate([5], max_tokens=80, stages=[Dawdling(), TopK(9)], seed=0, on_loop="off").tokens)
+    assert texts[0] == texts[1] and len(set(texts[0])) > 9
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import queue
+import threading
 import weakref
 
 import pytest
@@ -167,3 +168,30 @@ def test_pausing_and_resuming_changes_no_result(rig):
 
     check()
     assert max(map(len, rig.passes)) == 3
+
+
+def test_a_lone_sequence_is_fed_before_its_token_is_reported(rig):
+    generation, reported = rig.generation([7, 8], 4, logit_bias={300: 100}), []
+    on_result, generation.reports_progress = generation.listener, True
+    generation.listener = lambda each: on_result(each) if isinstance(each, Result) else reported.append(len(rig.passes))
+    rig.engine.start(generation)
+    assert (rig.wait(generation)[1], reported) == (4, [2, 3, 4, 4])
+
+
+@pytest.mark.parametrize("ending", ["eos", "stop"])
+def test_no_pass_is_started_after_a_reply_has_ended(rig, ending):
+    tokenizer = rig.model.tokenizer
+    options = {"ignore_eos": False, "logit_bias": {tokenizer.eos_id: 100}}
+    if ending == "stop":
+        options = {"stop": tokenizer.piece(300).decode(), "logit_bias": {300: 100}}
+    rig.engine.start(generation := rig.generation([7, 8], 50, **options))
+    assert rig.wait(generation)[0].finish_reason == ending
+    assert rig.engine.call(lambda: rig.passes) == [[2]]
+
+
+def test_other_work_does_not_wait_for_a_lone_sequence(rig):
+    generation, other = rig.generation([7, 8], 50), rig.generation([9], 1)
+    rig.at(5, threading.Thread(target=rig.engine.start, args=[other]).start)
+    rig.at(5, lambda: rig.engine._tasks.put(rig.engine._tasks.get(timeout=60)))  # until it has arrived
+    rig.engine.start(generation)
+    assert (rig.wait(other)[1], rig.wait(generation)[1]) == (6, 50)

@@ -92,15 +92,15 @@ class Generation:
         return self._watch.guess(min(most, self._end - len(self.history) - 1)) if self._drafter else []
 
     def is_likely_to_go_on(self) -> bool:
-        """Whether the next token will be fed alone, unless it ends the reply or settles a loop."""
+        """Whether the next token will need a pass, unless it is one of `stop_ids` or settles a loop."""
         if self.done or self._form.stops or self._form.calls or len(self.history) + 1 >= self._end:
             return False
-        return not (self.guesses(1) or self.cycle_guesses(1) or self.reader_is_behind())
+        return not (self.cycle_guesses(1) or self.reader_is_behind())
 
     def advance(self, head: Head, row: int, feed: Callable[[int], None] | None = None) -> int | None:
         """Choose the next token from one of the head's rows. None if the history has been rewound instead.
 
-        `feed` is given the token before its text is looked at, unless it ends the reply.
+        `feed` is given the token before its text is looked at, unless it ends the reply or has guesses to go with it.
         """
         logprobs = None if self._options.logprobs is None else log_softmax(head.logits(row))
         token = self._choose(head, row)
@@ -109,10 +109,13 @@ class Generation:
         if (token in self.stop_ids and not self._options.ignore_eos) or self._reader.ends_before(token):
             self._finish("eos")
             return token
-        if feed:
+        self.history.append(token)
+        if self._drafter:
+            self._drafter.observe(self.history)
+        if feed and not self.guesses(1):
             feed(token)
         entry = None if logprobs is None else token_logprob(token, logprobs, self._options.logprobs or 0)
-        return token if self._append(token, entry) else None
+        return token if self._read(token, entry) else None
 
     def _choose(self, head: Head, row: int) -> int:
         reader = self._reader
@@ -127,12 +130,9 @@ class Generation:
             return reader.forced[0]
         return token
 
-    def _append(self, token: int, logprob: TokenLogprob | None) -> bool:
-        """False if the token has been taken back, with others."""
+    def _read(self, token: int, logprob: TokenLogprob | None) -> bool:
+        """Add the history's last token to the reply. False if it has been taken back, with others."""
         reader, watch = self._reader, self._watch
-        self.history.append(token)
-        if self._drafter:
-            self._drafter.observe(self.history)
         section = reader.section
         self._delivery.hold(token, logprob, reader.push(token))
         if reader.section != section:  # whatever repeated, the model has left it

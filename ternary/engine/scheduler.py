@@ -180,10 +180,11 @@ class Scheduler:
     def _run_ahead(self, generation: Generation, state: SequenceState) -> bool:
         """Alone, a sequence's next pass starts as soon as a token is chosen, so the workers wait for less Python.
 
-        Returns whether the last pass is still of use, which it is not if tokens were taken back.
+        Returns whether the last pass has a token still to be chosen.
         """
         while self._is_alone() and generation.is_likely_to_go_on():
-            if generation.advance(self._head, 0, lambda token: self._start([Feed(state, [token], 1)])) is None:
+            chosen = generation.advance(self._head, 0, lambda token: self._start([Feed(state, [token], 1)]))
+            if chosen is None or _unread(generation, state):
                 return False
         return True
 
