@@ -103,6 +103,11 @@ def test_the_only_gguf_comes_with_its_tile_sizes_silently_and_once(hub, capfd):
     assert not [url for method, url in hub.requests if method == "GET" and "/resolve/" in url]
 
 
+def test_a_timeout_of_decades_is_no_error(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    assert resolve_model("hf:owner/one").name == "mö del.gguf"
+
+
 @pytest.mark.parametrize("source", ["split", "many/q", "many/q/big-00002-of-00002.gguf"])
 def test_all_parts_of_a_split_file(source):
     path = resolve_model(f"hf:owner/{source}")

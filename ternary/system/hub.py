@@ -28,6 +28,7 @@ _SOURCE = re.compile(
     rf"(?:@(?P<revision>{_NAME}))?(?::(?P<type>[^/@:]+)(?(revision)|(?:@(?P<late_revision>{_NAME}))?))?"
     r"(?:/(?P<inside>.+))?"
 )
+_LONGEST_WAIT_SECONDS = 7 * 24 * 3600
 _MOST_LISTED = 30
 _log = logging.getLogger("ternary")
 
@@ -166,6 +167,9 @@ class _Repository:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "disable": True})
 
+        # Some mirrors advise decades in HF_HUB_ETAG_TIMEOUT, which overflows the HTTP client's wait.
+        constants = huggingface_hub.constants
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_SECONDS)
         offline = self._cached is not None
         if self._cached and (missing := set(names) - self._cached):
             held = _listed(sorted(self._cached))
