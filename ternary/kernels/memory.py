@@ -56,7 +56,10 @@ def addresses(array: np.ndarray) -> range:
 
 def structures(records: np.ndarray) -> list[Any]:
     """The records, with fields as attributes. That is several times faster than NumPy between passes."""
-    size = records.itemsize
-    kind: Any = np.ctypeslib.as_ctypes_type(records.dtype)
-    assert ctypes.sizeof(kind) == size
-    return [kind.from_buffer(records.view(np.uint8), index * size) for index in range(len(records))]
+    fields, end = list[tuple[str, Any]](), 0
+    for name, (scalar, offset, *_) in (records.dtype.fields or {}).items():
+        fields += [("", ctypes.c_char * (offset - end)), (name, np.ctypeslib.as_ctypes_type(scalar))]
+        end = offset + scalar.itemsize
+    kind: Any = type("Record", (ctypes.Structure,), {"_fields_": fields})
+    assert all(getattr(kind, name).offset == place[1] for name, place in (records.dtype.fields or {}).items())
+    return [kind.from_buffer(records.view(np.uint8), index * records.itemsize) for index in range(len(records))]

@@ -4,7 +4,6 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
-from os.path import commonprefix
 
 from ternary.tokenizer.normalizer import Normalizer
 from ternary.tokenizer.vocabulary import TokenType, Vocabulary
@@ -70,7 +69,8 @@ def _trie(texts: list[str], depth: int) -> str:
     """A pattern for the longest of some sorted strings, which does not try each of thousands in turn."""
     if len(texts) == 1 or not depth:
         return _any_of(map(re.escape, reversed(texts)))
-    prefix = commonprefix(texts)  # noqa: RUF071  (these are not paths)
+    first, last = texts[0], texts[-1]  # what these share, all between them share
+    prefix = next((first[:at] for at, letter in enumerate(first) if letter != last[at]), first)
     branches = groupby((text[len(prefix) :] for text in texts), key=lambda rest: rest[:1])
     return re.escape(prefix) + _any_of(reversed([_trie(list(rests), depth - 1) for _, rests in branches]))
 
