@@ -6,7 +6,6 @@ Windows of 256 tokens take turns among the texts, so the screen's centre mostly 
 """
 
 import argparse
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ _HEADER = """| Model | Positions | Mismatches | Past the first stage | Rescored 
 def states_of(llm: LLM, texts: list[Path], positions: int) -> np.ndarray:
     engine, ids = llm.loaded.engine(), [llm.tokenize(text.read_text("utf-8")) for text in texts]
     windows = [ids[n % len(ids)][n // len(ids) * _WINDOW :][:_WINDOW] for n in range(positions // _WINDOW)]
-    return np.concatenate([*chain(*(hidden_states(engine, engine.model.new_state(), window, 0) for window in windows))])
+    return np.concatenate([*hidden_states(engine, engine.model.new_state(), window, 0) for window in windows])
 
 
 def check(llm: LLM, hidden: np.ndarray, k: int) -> list[tuple[float, ...]]:
@@ -66,7 +65,7 @@ def main() -> None:
             if kept:
                 np.save(kept, hidden)
             batches = np.array_split(hidden, len(hidden) // _BATCH)
-            figures = [figure for batch in batches for figure in check(llm, batch, arguments.top_k)]
+            figures = [*check(llm, batch, arguments.top_k) for batch in batches]
             wrong, survivors, rescored, fell_back, errors = np.array(figures).T
             print(
                 f"| {path.stem} | {len(figures):,} | {wrong.sum():.0f} | {survivors.mean():.1%} "

@@ -29,7 +29,7 @@ def settle_types(
     parts: list[tuple[Source, Header]],
 ) -> Iterator[tuple[Source, TensorEntry, TensorType, int, str | None]]:
     """Each tensor with its type, its size and why it cannot be read, once it is known to lie within its own bytes."""
-    slots = [slot for part in parts for slot in _slots(*part)]
+    slots = [*_slots(*part) for part in parts]
     meanings: dict[int, set[TensorType]] = defaultdict(set)
     for slot in slots:
         if slot.after and len(slot.exact) == 1:

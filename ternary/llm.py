@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
@@ -30,7 +30,6 @@ from ternary.sampling.checks import brief, check_integer
 from ternary.system import cpus
 from ternary.system.hub import resolve_model
 
-T = TypeVar("T")
 MAX_TEXTS = 1_000_000  # in a list of prompts, conversations, continuations or texts to embed
 _QUEUED_PROMPTS = 1024  # each takes memory while it waits
 
@@ -100,7 +99,7 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[], "LLM"], tuple[()]]:
+    def __reduce__(self) -> tuple[Callable[[], LLM], tuple[()]]:
         return self._rebuild, ()
 
     def __repr__(self) -> str:
@@ -183,7 +182,7 @@ class LLM:
         chunks: int | None = None,
         *,
         stride: int | None = None,
-        against: "LLM | None" = None,
+        against: LLM | None = None,
         progress: Callable[[int, int, float], None] | None = None,
     ) -> Perplexity:
         """As llama-perplexity, in windows of `n_ctx` (512). `progress` gets windows done, total, and the figure."""
@@ -242,7 +241,7 @@ class LLM:
         return results
 
 
-def _listed(texts: Iterable[T]) -> list[T]:
+def _listed[T](texts: Iterable[T]) -> list[T]:
     listed = list(itertools.islice(texts, MAX_TEXTS + 1))
     if len(listed) > MAX_TEXTS:
         raise TernaryError(f"the list has more than the limit of {MAX_TEXTS:,} texts: pass it in parts")

@@ -146,7 +146,7 @@ def streamed(llm, messages, **options):
     assert all(bool(event.text) + bool(event.reasoning) + bool(event.call) <= 1 for event in events)
     assert "".join(event.text for event in events) == result.text
     assert "".join(event.reasoning for event in events) == result.reasoning
-    assert [entry for event in events for entry in event.logprobs] == (result.logprobs or [])
+    assert [*event.logprobs for event in events] == (result.logprobs or [])
     deltas = [event.call for event in events if event.call]
     assert {delta.index for delta in deltas} == set(range(len(result.tool_calls)))
     for index, call in enumerate(result.tool_calls):

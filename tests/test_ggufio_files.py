@@ -86,7 +86,7 @@ def test_written_metadata_reads_back_and_copies_with_its_types(tmp_path):
 def test_an_unfinished_file_has_no_name_for_a_kill_to_leave_behind(tmp_path):
     try:
         os.close(os.open(tmp_path, os.O_TMPFILE | os.O_RDWR))
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         pytest.skip("needs a Linux file system with nameless files")
 
     def pieces():

@@ -245,7 +245,7 @@ def test_echo_gives_the_prompt_and_its_scores(plain, demo, as_ids):
             assert choice.text.startswith("é" if "\\x" in token else token, offset)
         for name, column in found:
             parts = [getattr(chunk.logprobs, name) for chunk in chunks if chunk.index == index and chunk.logprobs]
-            assert [entry for part in parts for entry in part] == column
+            assert [*part for part in parts] == column
     assert text_of(plain, prompt="Water", echo=True, max_tokens=0) == "Water"
 
 

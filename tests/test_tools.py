@@ -154,7 +154,7 @@ def test_schemas_as_pydantic_makes_them(models):
 
     class Cat(pydantic.BaseModel):
         kind: Literal["cat"]
-        friend: "Cat | None" = None
+        friend: Cat | None = None
 
     class Dog(pydantic.BaseModel):
         kind: Literal["dog"]

@@ -193,7 +193,7 @@ def escape(
     for remedy in remedies or runs.REMEDIES:
         options = {"ignore_eos": True, **runs.REMEDIES[remedy]}
         by_model = [writer.generate(looping, runs.SHORT_LENGTH, **options) for writer, looping in prompts]
-        written = [run for model_runs in by_model for run in model_runs]
+        written = [*model_runs for model_runs in by_model]
         stuck, thrice = (
             share(sum(map(test, written)), len(written)) for test in (runs.still_loops, runs.has_12_words_thrice)
         )

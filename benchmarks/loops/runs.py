@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -103,8 +104,7 @@ class Model:
         files = {prompt: self._file(on_loop, prompt, length, options) for prompt in prompts}
         missing = [prompt for prompt in prompts if not files[prompt].exists()]
         settings = {"max_tokens": length, "temperature": 0, "on_loop": on_loop, **options}
-        for first in range(0, len(missing), 2 * BATCH):
-            batch = missing[first : first + 2 * BATCH]
+        for batch in map(list, batched(missing, 2 * BATCH, strict=False)):
             for prompt, result in zip(batch, self.llm.generate(batch, **settings), strict=True):
                 run = Run(prompt, result.prompt_tokens, result.tokens, result.text, result.finish_reason)
                 files[prompt].write_text(json.dumps(asdict(run)))

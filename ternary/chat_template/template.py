@@ -124,7 +124,7 @@ class ChatTemplate:
         if masked == given:
             return split(masked_text)
         # A template would act on markup in a message, or raise an error for it.
-        if not any(map(self._hides_markup, given["messages"], masked["messages"])):
+        if not any(map(self._hides_markup, given["messages"], masked["messages"], strict=True)):
             text = render(given)
             pairs = zip_longest(self._structure_of(text), self._structure_of(masked_text))
             if all(first == second for first, second in pairs):

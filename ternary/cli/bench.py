@@ -22,8 +22,8 @@ _MOST_IN_RANGE = 1000
 
 
 def _counts(_: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[int]:
-    parts = [part for text in texts for part in text.split(",")]
-    return [count for part in parts for count in ([-1] if (option.name, part) == ("threads", "-1") else _range(part))]
+    parts = [*text.split(",") for text in texts]
+    return [*([-1] if (option.name, part) == ("threads", "-1") else _range(part)) for part in parts]
 
 
 def _range(text: str) -> list[int]:
@@ -98,7 +98,7 @@ def bench(
         _WRITERS[output or "json"](rows)
 
 
-def _write_table(llm: "LLM", results: list["Measurement"], bandwidth: float) -> None:
+def _write_table(llm: LLM, results: list[Measurement], bandwidth: float) -> None:
     terminal.write(f"{llm.path.name}: {terminal.describe_engine(llm)}, memory reads at {bandwidth:.1f} GB/s\n")
     terminal.write(f"{'test':<8}{'depth':>7}{'tokens/s':>12}{'GB/s':>18}{'of bandwidth':>14}\n")
     for result in results:
@@ -108,7 +108,7 @@ def _write_table(llm: "LLM", results: list["Measurement"], bandwidth: float) -> 
         terminal.write(line.rstrip() + "\n")
 
 
-def _llama_row(model: str, threads: int, result: "Measurement") -> Row:
+def _llama_row(model: str, threads: int, result: Measurement) -> Row:
     kind, tokens = result.test[:2], int(result.test[2:])
     return {
         "model_filename": model,

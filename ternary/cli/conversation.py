@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Conversation:
-    def __init__(self, llm: "LLM", system: str | None, settings: dict[str, Any], as_json: bool) -> None:
+    def __init__(self, llm: LLM, system: str | None, settings: dict[str, Any], as_json: bool) -> None:
         llm.loaded.chat_template  # noqa: B018 - a model without one fails here, before the user has typed
         llm.loaded.chat_options(settings)  # as do bad options
         terminal.report_file_options(llm, settings)
@@ -44,7 +44,7 @@ class Conversation:
         _report_cut(result)
 
 
-def _show(stream: "Stream", shown: list[str]) -> "Result":
+def _show(stream: Stream, shown: list[str]) -> Result:
     gap = ""  # between the reasoning and the answer
     for event in stream.events():
         if event.reasoning:
@@ -64,7 +64,7 @@ def _show(stream: "Stream", shown: list[str]) -> "Result":
     return result
 
 
-def _report_cut(result: "Result") -> None:
+def _report_cut(result: Result) -> None:
     if cause := {"length": "-n", "context": "the end of the context"}.get(result.finish_reason):
         unanswered = bool(result.reasoning) and not (result.text or result.tool_calls)
         hint = " while the model was reasoning; --reasoning-budget N or --reasoning off leaves room for an answer"

@@ -73,10 +73,10 @@ def embed(texts: tuple[str, ...], prompts: tuple[str, ...], files: tuple[str, ..
     separator = typed(values["embd_separator"] or "")
     everything = [typed(text) for text in (*prompts, *texts)]
     if separator:
-        everything = [part for text in everything for part in text.split(separator)]
+        everything = [*text.split(separator) for text in everything]
     if not (everything or files or sys.stdin.isatty()):
         files = ("-",)
-    everything += [text for file in files for text in _texts(file, separator or "\n")]
+    everything += [*_texts(file, separator or "\n") for file in files]
     if not everything:
         raise click.UsageError("there is no text to embed: give -p or -f")
     normalize = values["normalize"] and values["embd_normalize"] != "-1"

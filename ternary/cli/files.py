@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ggufio import GGUFFile
 
 
-def _open(model: str, **layout: Any) -> "GGUFFile":
+def _open(model: str, **layout: Any) -> GGUFFile:
     from ternary.model.file import open_model
 
     with translated_errors():

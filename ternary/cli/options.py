@@ -142,7 +142,7 @@ reasoning = together(
 )
 
 
-def load_model(values: Values) -> "LLM":
+def load_model(values: Values) -> LLM:
     """Takes the model's options out of `values`. The model is closed when the command ends."""
     from ternary.chat_template import NAMED_TEMPLATES
     from ternary.llm import LLM

@@ -73,7 +73,7 @@ def _given(values: options.Values, names: tuple[str, ...]) -> str:
     return ", ".join(each.opts[-1] for each in parameters if each.name in names and values[each.name] is not None)
 
 
-def _report(llm: "LLM", result: "Result", settings: options.Values) -> None:
+def _report(llm: LLM, result: Result, settings: options.Values) -> None:
     terminal.report_loop(llm, result, settings)
     if result.finish_reason == "eos" and not result.text.strip() and _can_chat(llm):
         terminal.note("the model wrote nothing after this raw prompt; to ask it a question, use `ternary chat -st`")
@@ -85,7 +85,7 @@ def _report(llm: "LLM", result: "Result", settings: options.Values) -> None:
     )
 
 
-def _can_chat(llm: "LLM") -> bool:
+def _can_chat(llm: LLM) -> bool:
     try:
         return llm.loaded.chat_template is not None
     except TernaryError:

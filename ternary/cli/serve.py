@@ -65,7 +65,7 @@ def serve(host: str, port: int, alias: str, embedding_model: str | None, paralle
         )
 
 
-def _load_embedding_model(name: str, threads: int) -> "LLM":
+def _load_embedding_model(name: str, threads: int) -> LLM:
     from ternary.llm import LLM
 
     return click.get_current_context().with_resource(LLM(sources.resolve(name), threads, n_parallel=1))

@@ -129,7 +129,7 @@ def _discard(name: str) -> None:
 def _has_room(seconds: float) -> bool:
     try:
         return bool(select.select([], [sys.stderr], [], seconds)[1])
-    except (OSError, ValueError):  # Windows can tell only for sockets
+    except OSError, ValueError:  # Windows can tell only for sockets
         return True
 
 
@@ -137,21 +137,21 @@ def write_json(value: object) -> None:
     write(json.dumps(value) + "\n")
 
 
-def write_result(result: "Result", *more_fields: str) -> None:
+def write_result(result: Result, *more_fields: str) -> None:
     fields = dataclasses.asdict(result)
     write_json({name: fields[name] for name in (*_RESULT_FIELDS, *more_fields)})
 
 
-def describe_engine(llm: "LLM") -> str:
+def describe_engine(llm: LLM) -> str:
     return f"{llm.isa}, {llm.n_threads} thread{'s' * (llm.n_threads > 1)}"
 
 
-def report_file_options(llm: "LLM", settings: Mapping[str, Any]) -> None:
+def report_file_options(llm: LLM, settings: Mapping[str, Any]) -> None:
     if used := llm.loaded.file_options(settings):
         summary("sampling defaults from the file: " + ", ".join(f"{name} {value:g}" for name, value in used.items()))
 
 
-def report_loop(llm: "LLM", result: "Result", settings: Mapping[str, Any]) -> None:
+def report_loop(llm: LLM, result: Result, settings: Mapping[str, Any]) -> None:
     on_loop = settings["on_loop"]
     if result.loop is None:
         return

@@ -63,5 +63,5 @@ def _signs(signs: Settings) -> dict[str, np.ndarray]:
     vectors = sorted(signs.values.values(), key=len)
     return {
         "sign_widths": np.array(list(map(len, vectors)), np.int32),
-        "sign_values": np.array([sign for vector in vectors for sign in vector], np.int32),
+        "sign_values": np.array([*vector for vector in vectors], np.int32),
     }

@@ -2,11 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ternary.errors import TernaryError
 
-T = TypeVar("T")
 # The largest tokenizer.json files take about 35 MB.
 _MAX_BYTES = 256 << 20
 
@@ -34,14 +33,14 @@ class Settings:
         self.values: dict[str, Any] = {key: value for key, value in values.items() if value is not None}
 
     @classmethod
-    def load(cls, path: Path) -> "Settings":
+    def load(cls, path: Path) -> Settings:
         """Empty if there is no such file."""
         try:
             return cls(path.name, json.loads(read_bytes(path)) if path.is_file() else {})
         except (ValueError, RecursionError) as error:
             raise TernaryError(f"{path} is not valid JSON: {error}") from None
 
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+    def get[T](self, key: str, kind: type[T], default: T | None = None) -> T:
         """Without a default, the key is required."""
         value = self.values.get(key, default)
         if value is None:
@@ -62,16 +61,16 @@ class Settings:
             raise self.refuse(key, "is not a positive number")
         return float(value)
 
-    def choice(self, key: str, choices: list[T], default: T | None = None) -> T:
+    def choice[T](self, key: str, choices: list[T], default: T | None = None) -> T:
         value = self.get(key, type(choices[0]), default)
         if value not in choices:
             raise self.refuse(key, f"is not supported; these are: {', '.join(map(str, choices))}")
         return value
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> Settings:
         return Settings(f"{self.name}'s {key}", self.values.get(key, {}))
 
-    def sections(self, key: str) -> list["Settings"]:
+    def sections(self, key: str) -> list[Settings]:
         return [Settings(f"an item of {self.name}'s {key}", item) for item in self.get(key, list, [])]
 
     def refuse(self, key: str, fault: str = "is not supported") -> TernaryError:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 _local = threading.local()
 _registering = threading.RLock()
-_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()  # one a thread, so none waits for another
-_held: "list[threading.RLock]" = []
+_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()  # one a thread, so none waits for another
+_held: list[threading.RLock] = []
 
 
 @contextlib.contextmanager

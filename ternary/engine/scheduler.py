@@ -138,7 +138,7 @@ class Scheduler:
         return self._model.new_state() if len(self._scopes) < self._slots else self._idle.pop(0)
 
     def _plan(self) -> dict[Generation, Feed]:
-        running = [entry for request in self._requests for entry in request.running.items()]
+        running = [*request.running.items() for request in self._requests]
         writing = {generation: state for generation, state in running if _unread(generation, state) == 1}
         guesses = _share_guesses(list(writing), len(running))
         feeds = {

@@ -11,7 +11,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ternary.engine.generation import Generation
 from ternary.engine.scheduler import Scheduler
@@ -23,9 +23,8 @@ from ternary.model.graph import Model
 from ternary.model.head import Head
 from ternary.model.weights import Weights
 
-T = TypeVar("T")
 _POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
-_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class _Task(NamedTuple):
@@ -33,7 +32,7 @@ class _Task(NamedTuple):
     fail: Callable[[BaseException], None]  # tells the caller, if `run` raises or is never called
 
 
-def receive(source: queue.SimpleQueue[T]) -> T:
+def receive[T](source: queue.SimpleQueue[T]) -> T:
     while True:
         with contextlib.suppress(queue.Empty):
             return source.get(timeout=_POLL_SECONDS)
@@ -71,7 +70,7 @@ class Engine:
         """Whether work that is handed in will be done. Any thread may ask."""
         return not self._closed and self._thread.is_alive()
 
-    def call(self, function: Callable[[], T]) -> T:
+    def call[T](self, function: Callable[[], T]) -> T:
         # Not a Future: an interrupt can leave its lock held, but a SimpleQueue has no such moment.
         outcome: queue.SimpleQueue[list[T] | BaseException] = queue.SimpleQueue()
         self._submit(_Task(lambda: outcome.put([function()]), outcome.put))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +13,6 @@ from ternary.model.graph import BATCH_TOKENS, Feed
 from ternary.model.head import HEAD_ROWS
 from ternary.model.state import SequenceState
 from ternary.sampling.probabilities import log_softmax
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ def hidden_states(
         yield from (hidden[row : row + HEAD_ROWS] for row in range(0, wanted, HEAD_ROWS))
 
 
-def map_logits(engine: Engine, hidden: np.ndarray, function: Callable[[int, np.ndarray], T]) -> list[T]:
+def map_logits[T](engine: Engine, hidden: np.ndarray, function: Callable[[int, np.ndarray], T]) -> list[T]:
     """function(row, logits) for each hidden state. The logits are not kept, so memory stays small."""
 
     def task() -> list[T]:

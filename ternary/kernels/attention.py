@@ -39,7 +39,7 @@ class AttentionShape:
 class AttentionRun(NamedTuple):
     """Consecutive rows of a batch that continue one sequence."""
 
-    chunks: "array[int]"  # the addresses of its cache's chunks
+    chunks: array[int]  # the addresses of its cache's chunks
     position: int
     tokens: int
     passing: bool = False  # each layer overwrites the one before it in the chunks, since no later pass will read them

@@ -214,7 +214,7 @@ class Rotation:
     signs: np.ndarray  # over sqrt(block)
 
     @classmethod
-    def from_signs(cls, block: int, signs: np.ndarray) -> "Rotation":
+    def from_signs(cls, block: int, signs: np.ndarray) -> Rotation:
         scaled = memory.rows(1, len(signs))[0]
         scaled[:] = signs * block**-0.5
         return cls(block, scaled)

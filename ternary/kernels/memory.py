@@ -32,7 +32,7 @@ def _fresh_pages(size: int) -> np.ndarray:
         return np.zeros(size, np.uint8)
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise MemoryError(f"cannot allocate {size / 1e6:,.0f} MB") from None
     if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel without huge pages

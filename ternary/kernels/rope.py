@@ -17,9 +17,9 @@ class Rope:
     frequencies: np.ndarray  # one for each pair of dimensions
     adjacent: bool  # pairs are (2i, 2i + 1), not (i, i + d/2)
     magnitude: float = 1.0
-    long: "tuple[int, Rope] | None" = None  # LongRoPE: what replaces it in a context of more than so many positions
+    long: tuple[int, Rope] | None = None  # LongRoPE: what replaces it in a context of more than so many positions
 
-    def for_context(self, context: int) -> "Rope":
+    def for_context(self, context: int) -> Rope:
         return self.long[1] if self.long and context > self.long[0] else self
 
 

@@ -7,7 +7,6 @@ each row uses its delimiters many times, whereas the tokens of a sentence are ne
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 
@@ -37,7 +36,6 @@ MOST_SINGLE_PHRASES = 0.2
 MOST_ROUNDS_PER_MEAN = 1.35
 
 Pair = tuple[int, int]
-Item = TypeVar("Item")
 
 
 class NearCycles:
@@ -119,5 +117,5 @@ def _is_few_sentences(window: list[int], pairs: list[Pair], occurrences: np.ndar
     return list(Counter(phrases(window, PHRASE)).values()).count(1) <= MOST_SINGLE_PHRASES * size
 
 
-def phrases(items: Sequence[Item], length: int) -> Iterator[tuple[Item, ...]]:
+def phrases[Item](items: Sequence[Item], length: int) -> Iterator[tuple[Item, ...]]:
     return zip(*(items[offset:] for offset in range(length)), strict=False)

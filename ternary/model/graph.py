@@ -69,7 +69,7 @@ class Model:
 
     def start(self, feeds: Sequence[Feed]) -> int:
         """As `forward`, but only says how many rows of `hidden` it will fill. Leave the states alone until `finish`."""
-        tokens = [token for feed in feeds for token in feed.tokens]
+        tokens = [*feed.tokens for feed in feeds]
         # Kernels check no bounds.
         if not 0 < len(tokens) <= BATCH_TOKENS or max(map(_end, feeds)) > self.context:
             raise TernaryError("the tokens do not fit in one pass or in the context")

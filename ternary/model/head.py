@@ -1,7 +1,6 @@
 """From hidden states to logits: all of them, or only those that can be among the best, with the same values."""
 
 import math
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from ternary.model.screener import Screener
 from ternary.model.shortlist import Logits, Shortlist
 from ternary.model.weights import Weights
 
-T = TypeVar("T")
 HEAD_ROWS = 96  # hidden states at a time
 _NON_FINITE = "the model gave non-finite logits: the file's weights are corrupt, or overflow"
 
@@ -128,7 +126,7 @@ class Head:
             self._has_logits = True
 
 
-def _checked(found: T, check: float) -> T:
+def _checked[T](found: T, check: float) -> T:
     if not math.isfinite(check):
         raise ModelError(_NON_FINITE)
     return found

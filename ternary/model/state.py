@@ -27,7 +27,7 @@ class SequenceState:
             length = kept
         return length
 
-    def fork(self, source: "SequenceState", length: int) -> None:
+    def fork(self, source: SequenceState, length: int) -> None:
         """Become the first `length` tokens of `source`, or as many of them as are resumable."""
         length = source.resumable(min(length, len(source.tokens)))
         if source is not self:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -10,12 +9,11 @@ from ternary.errors import TernaryError
 from ternary.sampling.candidates import LARGEST_LOGIT, Candidates
 from ternary.sampling.checks import check_integer, check_number
 
-Result = TypeVar("Result")
 LARGEST_ID = 2**31 - 1
 MAX_BIASES = 300_000  # more than any vocabulary
 
 
-class OverWindow(Generic[Result]):
+class OverWindow[Result]:
     """A function of the last `size` tokens (-1: all), remembered so that `touched` and the stage share one call.
 
     It is keyed by the tokens themselves, so one stage can serve several sequences and threads.

@@ -18,7 +18,7 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def keep(self, which: np.ndarray) -> "Candidates":
+    def keep(self, which: np.ndarray) -> Candidates:
         """The candidates that a boolean mask or an array of positions selects."""
         return Candidates(self.ids[which], self.logits[which])
 
@@ -28,7 +28,7 @@ class Candidates:
         weights /= weights.sum()
         return weights
 
-    def adjust(self, ids: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -> "Candidates":
+    def adjust(self, ids: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -> Candidates:
         """A copy in which the logits of `ids` went through `change`, which gets them in float64, in that order."""
         if not len(ids) or not len(self):
             return self

@@ -28,7 +28,7 @@ class Ending:
     temperature: float = 0.0
 
     @classmethod
-    def of(cls, chain: Sequence[Stage]) -> "Ending | None":
+    def of(cls, chain: Sequence[Stage]) -> Ending | None:
         """None if the chain does not end in the usual way, or keeps too many."""
         match [stage if type(stage) in _FILTERS else None for stage in chain]:  # a subclass may do anything
             case [*_, Temperature(0)]:

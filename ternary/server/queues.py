@@ -36,7 +36,7 @@ class Uploads:
                     body += chunk
                     _check_size(len(body))
                     self._make_room()
-        except (TimeoutError, ClientDisconnect):
+        except TimeoutError, ClientDisconnect:
             raise ApiError(408, "the request's body did not arrive in time") from None
         finally:
             self._bodies.pop(deadline, None)

@@ -6,14 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from ternary.engine.thread import Engine
 from ternary.errors import translated_errors
 from ternary.model.graph import BATCH_TOKENS
-
-P = TypeVar("P")
-T = TypeVar("T")
 
 
 class Sharing:
@@ -24,7 +21,9 @@ class Sharing:
         self._small, self._large = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._passes = ThreadPoolExecutor(1)  # one at a time and in order, which a lock does not promise
 
-    async def map(self, engine: Engine, work: Callable[[Engine, P], T], pieces: Iterable[P], tokens: int) -> list[T]:
+    async def map[P, T](
+        self, engine: Engine, work: Callable[[Engine, P], T], pieces: Iterable[P], tokens: int
+    ) -> list[T]:
         """work(engine, piece) for each piece of a request that has so many tokens in all."""
         thread, dropped = self._small if tokens <= BATCH_TOKENS else self._large, threading.Event()
         shared = cast(Engine, _SharedEngine(engine, partial(self._call, engine, dropped)))
@@ -34,7 +33,7 @@ class Sharing:
         finally:
             dropped.set()
 
-    def _call(self, engine: Engine, dropped: threading.Event, function: Callable[[], T]) -> T:
+    def _call[T](self, engine: Engine, dropped: threading.Event, function: Callable[[], T]) -> T:
         """Runs no pass once the request is dropped, and leaves generation half of the time."""
 
         def timed() -> tuple[T, float]:

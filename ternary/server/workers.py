@@ -4,9 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-T = TypeVar("T")
 _TURN_SECONDS = 0.01
 
 
@@ -20,7 +18,7 @@ class Workers:
         self._quick, self._slow = ThreadPoolExecutor(quick_threads), ThreadPoolExecutor(1)
         self._rested = 0.0
 
-    async def turns(self, steps: Iterator[T], large: bool = False) -> AsyncIterator[list[T]]:
+    async def turns[T](self, steps: Iterator[T], large: bool = False) -> AsyncIterator[list[T]]:
         loop, finished = asyncio.get_running_loop(), False
         while not finished:
             threads, turn = (self._slow, self._slow_turn) if large else (self._quick, _turn)
@@ -28,10 +26,10 @@ class Workers:
             large = True
             yield items
 
-    async def collect(self, steps: Iterator[T], large: bool = False) -> list[T]:
+    async def collect[T](self, steps: Iterator[T], large: bool = False) -> list[T]:
         return [item async for items in self.turns(steps, large) for item in items]
 
-    def _slow_turn(self, steps: Iterator[T]) -> tuple[list[T], bool]:
+    def _slow_turn[T](self, steps: Iterator[T]) -> tuple[list[T], bool]:
         """A long step, such as `json.loads`, may hold the GIL throughout. Other threads then get it for as long."""
         time.sleep(max(0, self._rested - time.monotonic()))
         started = time.thread_time()
@@ -41,7 +39,7 @@ class Workers:
             self._rested = time.monotonic() + time.thread_time() - started - _TURN_SECONDS
 
 
-def _turn(steps: Iterator[T]) -> tuple[list[T], bool]:
+def _turn[T](steps: Iterator[T]) -> tuple[list[T], bool]:
     """What a turn gives, and whether that is all. Time spent waiting for other threads does not count."""
     items, end = [], time.thread_time() + _TURN_SECONDS
     for item in steps:

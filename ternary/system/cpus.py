@@ -16,8 +16,7 @@ def thread_count(requested: int | None) -> int:
 
 
 def usable_cpus() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *(max(1, math.ceil(quota)) for quota in container_quotas())])
+    return min([os.process_cpu_count() or 1, *(max(1, math.ceil(quota)) for quota in container_quotas())])
 
 
 def container_quotas(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[float]:

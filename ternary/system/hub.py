@@ -130,7 +130,7 @@ class _Repository:
         self._cached = cached
         try:
             return cached.union(json.loads(self._listing.read_bytes()))
-        except (OSError, ValueError):  # another program filled the cache
+        except OSError, ValueError:  # another program filled the cache
             self._knows_all_files = False
             return cached
 
@@ -148,7 +148,7 @@ class _Repository:
 
         try:
             repositories = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos
-        except (huggingface_hub.CacheNotFound, OSError, ValueError):
+        except huggingface_hub.CacheNotFound, OSError, ValueError:
             return set()
         return {
             file.file_path.relative_to(revision.snapshot_path).as_posix()

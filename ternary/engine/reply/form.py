@@ -22,17 +22,17 @@ class Reasoning:
     budget: int | None
     closing_ids: list[int]  # written for the model, to close it
     separator_ids: list[int]  # between the closing tag and the answer
-    opening_grammar: "Grammar | None"  # for a reply that is constrained from its first token
+    opening_grammar: Grammar | None  # for a reply that is constrained from its first token
 
 
 @dataclass(frozen=True)
 class Calls:
     opening: Tag
-    tools: "Toolset"
-    grammar: "Grammar"  # from an opening tag to its closing one
+    tools: Toolset
+    grammar: Grammar  # from an opening tag to its closing one
     is_required: bool
     is_parallel: bool
-    untagged: "regex.Pattern[bytes] | None"  # the start of a reply that is a call, although it lacks the tag
+    untagged: regex.Pattern[bytes] | None  # the start of a reply that is a call, although it lacks the tag
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Form:
     """As it stands, free text."""
 
     stops: Sequence[str] = ()
-    answer: "Grammar | None" = None
+    answer: Grammar | None = None
     reasoning: Reasoning | None = None
     calls: Calls | None = None
     banned: Sequence[int] = ()

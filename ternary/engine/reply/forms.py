@@ -42,7 +42,7 @@ class Forms:
             stops.append(turn_end)
         return Form(stops, answer, reasoning, calls, () if call_token is None else [call_token], begun)
 
-    def _answer(self, options: GenerationOptions) -> "Grammar | None":
+    def _answer(self, options: GenerationOptions) -> Grammar | None:
         if options.json_schema is not None:
             return self._grammars.json_schema(options.json_schema)
         if options.regex is not None:
@@ -78,7 +78,7 @@ class Forms:
         start, end = (self._in_lark(tag, template) if native else f'"{tag}"' for tag in (CALL, END_CALL))
         is_free = not offer.is_required and not has_answer
 
-        def compiled() -> tuple[Toolset, "Grammar"]:
+        def compiled() -> tuple[Toolset, Grammar]:
             tools = Toolset(offer.callable, native)
             return tools, CallGrammar(tools, start, end, offer.is_parallel, may_be_empty=is_free).compile(grammars)
 
@@ -98,7 +98,7 @@ class Forms:
         return self._known_tokenizer
 
     @cached_property
-    def _grammars(self) -> "Grammars":
+    def _grammars(self) -> Grammars:
         from ternary.engine.schemas import Grammars
 
         return Grammars(self._tokenizer, self._vocabulary)

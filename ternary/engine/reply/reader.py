@@ -301,7 +301,7 @@ class Reader:
             self._enter_call(constraint, rest)
         return accepted
 
-    def _enter_call(self, constraint: "Constraint", rest: bytes) -> None:
+    def _enter_call(self, constraint: Constraint, rest: bytes) -> None:
         self._add_text(self._filter.flush())
         self.section += self._part is not _Part.BETWEEN
         self._part, self._constraints = _Part.CALL, {_Part.CALL: constraint}

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import llguidance
 import numpy as np
@@ -20,7 +20,6 @@ from ternary.loops.stop import Vouched
 from ternary.sampling import Piece
 from ternary.tokenizer import Tokenizer
 
-T = TypeVar("T")
 # Bounded, because a weak model would otherwise write blank space until the context ends.
 WHITESPACE = r"[ ]?|\n[ \t]{0,20}"
 _CAUSE_CHARACTERS = 300
@@ -46,7 +45,7 @@ class _Vocabulary:
         if not isinstance(text, str):  # llguidance probes with bytes to learn which kind is wanted
             raise TypeError("text is expected")
         parts = self._tokenizer.split(text, special=False)  # one by one, so that none gets a dummy space
-        return [token for part in parts for token in self._tokenizer.encode_parts([part], None, continues=True)]
+        return [*self._tokenizer.encode_parts([part], None, continues=True) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Grammar:
     schema: Schema | None = None
     counts: bool = False  # whether it may demand or bound a repetition, where there is no schema to ask
 
-    def follow(self) -> "Constraint":
+    def follow(self) -> Constraint:
         return Constraint(self)
 
     def validate(self, reply: str) -> None:
@@ -105,7 +104,7 @@ class Grammars:
     def lark(self, what: str, source: str, limits: LLParserLimits | None = None) -> Grammar:
         return self._grammar(what, LLMatcher.grammar_from_lark(source), limits)
 
-    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+    def remembered[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Threads may race, so the table is replaced rather than changed."""
         latest = dict(self._latest)
         latest[key] = found = latest.pop(key) if key in latest else make()

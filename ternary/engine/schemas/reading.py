@@ -122,7 +122,7 @@ class Schema:
             if "$ref" in node:
                 try:
                     found = resolver.lookup(node["$ref"])
-                except (referencing.exceptions.Unresolvable, AttributeError):
+                except referencing.exceptions.Unresolvable, AttributeError:
                     raise ValueError(f"its $ref {node['$ref']!r:.100} leads to nothing inside the schema") from None
                 self._targets[id(node)] = found.contents
                 if isinstance(found.contents, dict):
@@ -133,7 +133,7 @@ class Schema:
         for node in nodes:
             properties += len({*node.get("properties", ()), *_listed(node.get("required", []))})
             properties += sum(map(_count_keys, [node.get("const"), node.get("enum")]))
-        key_patterns = [pattern for node in nodes for pattern in node.get("patternProperties", ())]
+        key_patterns = [*node.get("patternProperties", ()) for node in nodes]
         patterns = key_patterns + [node.get("pattern", "") for node in nodes]
         check_limit(len(key_patterns), MAX_PATTERN_PROPERTIES, "patternProperties")
         check_limit(len({tuple(map(node.get, _BOUNDS)) for node in nodes}), MAX_RANGES, "different ranges of numbers")
@@ -154,7 +154,7 @@ class Schema:
             while level:
                 for node in level:
                     bits |= 1 << numbers.get(id(self.target(node)), number)
-                level, height = [child for node in level for child in _children(node)], height + 1
+                level, height = [*_children(node) for node in level], height + 1
             heights.append(height)
             reach.append(bits)
         return longest_way(heights, reach)
@@ -210,7 +210,7 @@ def _levels(value: Any) -> Iterator[list[Any]]:
     level = [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         yield level
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+        level = [*(item.values() if isinstance(item, dict) else item) for item in level]
 
 
 def _check_nesting(value: Any) -> None:

@@ -69,7 +69,7 @@ class CallGrammar:
         return f'start: {opening} {body} {closing} "\\n"?\n{rules}'
 
 
-def untagged_call(tools: Toolset) -> "regex.Pattern[bytes]":
+def untagged_call(tools: Toolset) -> regex.Pattern[bytes]:
     """A model that was not trained on the tag may go straight to the JSON, perhaps in a block of code."""
     names = "|".join(map(re.escape, tools.parameters))
     call = rf'(\[\s*)?\{{\s*"name"\s*:\s*"({names})"\s*,\s*"arguments"'

@@ -40,8 +40,8 @@ class Parameters:
         forms = [each for each in _alternatives(self.schema, self.schema.root, {}) if "object" in _types(each)]
         if not forms:
             raise ValueError("its parameters must be of type object")
-        self.required = [{key for node in form for key in node.get("required", ())} for form in forms]
-        named = [[key for node in form for key in node.get("properties", ())] for form in forms]
+        self.required = [{*node.get("required", ()) for node in form} for form in forms]
+        named = [[*node.get("properties", ()) for node in form] for form in forms]
         keys = dict.fromkeys(itertools.chain(*named, *map(sorted, self.required)))
         if len(keys) * len(forms) > 100 * MAX_ALTERNATIVES:
             raise ValueError("it has too many alternatives with too many properties")
@@ -85,7 +85,7 @@ def _property(form: Alternative, key: str) -> list[Any]:
 
 
 def _further_properties(form: Alternative) -> list[Any]:
-    if patterned := [inner for node in form for inner in node.get("patternProperties", {}).values()]:
+    if patterned := [*node.get("patternProperties", {}).values() for node in form]:
         return [{"anyOf": patterned}]
     stated = [node["additionalProperties"] for node in form if "additionalProperties" in node]
     return stated or ([] if any("properties" in node for node in form) else [True])

@@ -54,7 +54,7 @@ def _prepare_weights(layout: Layout, e: Emitter, a: Record, part: Part, block: V
         weights = a.weights + ((part.first_tile + tile) * part.blocks + block) * layout.block_bytes
         e.prefetch(weights + 3 * part.blocks * layout.block_bytes, layout.block_bytes, level=2)
         write_indices(layout, e, weights, tile, own, part.work + _SQUARE)
-    indices = Indices(*map(is_shared.choose, Indices.shared(layout, a, block), own))
+    indices = Indices(*map(is_shared.choose, Indices.shared(layout, a, block), own, strict=True))
     return indices, is_shared.choose(part.first_tile * e.isa.tile, 0)
 
 

@@ -49,7 +49,7 @@ class _Split(NamedTuple):
     triples: int
 
     @classmethod
-    def of(cls, layout: Layout) -> "_Split":
+    def of(cls, layout: Layout) -> _Split:
         columns = layout.segment or TERNARY_BLOCK
         return cls(TERNARY_BLOCK // columns, columns // 4, 9 * columns // TERNARY_BLOCK)
 
@@ -112,7 +112,7 @@ def _prepare_tokens(
         for triple in e.range(split.triples):
             for table in (triple * 4 + byte for byte in range(4)):
                 pairs = (e.broadcast(I32, work + _PAIRS + number * _WORD + 4 * table).view(I8) for number in range(2))
-                low, high = map(e.pair_products, map(e.held_bytes, digits), pairs)
+                low, high = map(e.pair_products, map(e.held_bytes, digits), pairs, strict=True)
                 e.store(tables + table * (TOKEN_TILE * _VECTOR), low + high)
 
 
@@ -180,7 +180,7 @@ def _segment_sums(
         add_quad(2 * pair + 1, with_tables=True)
     for quad in e.range(split.dot_quads - split.tables):
         add_quad(quad + split.tables, with_tables=False)
-    halves = [[half for total in totals_16 for half in e.split_words(total.value)] for totals_16 in looked_up]
+    halves = [[*e.split_words(total.value) for total in totals_16] for totals_16 in looked_up]
     return [[sums[t][panel].total() + halves[t][panel] for panel in _PANELS] for t in _TOKENS]
 
 

@@ -60,7 +60,7 @@ def _take_lowest_bit(e: Emitter, bits: Variable) -> Value:
 def _products(e: Emitter, layout: LineLayout, line: Value, line_bytes: Value, inputs: list[Value]) -> list[Value]:
     size, chains = e.isa.vector_bytes, min(4, 8 // len(inputs)) if e.isa.has_dot else 1  # for the latency
     sums, upcoming = [[ByteSum(e, layout.levels) for _ in range(chains)] for _ in inputs], line + _AHEAD * line_bytes
-    for offset in line_offsets(e, layout, line_bytes, [upcoming], [chain for own in sums for chain in own], level=1):
+    for offset in line_offsets(e, layout, line_bytes, [upcoming], [*own for own in sums], level=1):
         for digit, codes in enumerate(unpack_digits(e, layout.base3, e.load(I8, line + offset))):
             for own, source in zip(sums, inputs, strict=True):
                 own[digit % chains].add(codes, e.load(I8, source + offset * layout.digits + digit * size))

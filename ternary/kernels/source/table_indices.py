@@ -29,7 +29,7 @@ class Indices(NamedTuple):
     rows: Value
 
     @classmethod
-    def shared(cls, layout: Layout, a: Record, block: Value) -> "Indices":
+    def shared(cls, layout: Layout, a: Record, block: Value) -> Indices:
         rows = (a.rows + (layout.isa.tile - 1)) // layout.isa.tile * layout.isa.tile
         return cls(a.indices + block * rows * layout.index_bytes, rows)
 

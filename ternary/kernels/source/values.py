@@ -1,7 +1,5 @@
 """LLVM values with Python's operators, so that code which emits arithmetic reads like arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 

@@ -276,7 +276,7 @@ class Emitter:
             every, name = self.vector(I32, range(lanes)), "llvm.experimental.vector.compress.v16i32"
             return self._intrinsic(name, every.raw.type, every, wanted, self.full(I32, 0)), count
         orders = [sorted(range(lanes), key=lambda lane: not bits >> lane & 1) for bits in range(2**lanes)]
-        table = self._constant_bytes("lane_orders", [lane for order in orders for lane in order])
+        table = self._constant_bytes("lane_orders", [*order for order in orders])
         return self.load(I8, table + mask * lanes, lanes).to(I32), count
 
     def _constant_bytes(self, name: str, values: Sequence[int]) -> Value:
@@ -341,7 +341,7 @@ class ByteSum:
         self._wide.value = initial
 
     @classmethod
-    def resumed(cls, e: Emitter, levels: int, address: Value) -> "ByteSum":
+    def resumed(cls, e: Emitter, levels: int, address: Value) -> ByteSum:
         """From what `suspend` stored, or from zeros. The caller keeps count of the additions."""
         total = cls(e, levels)
         total._running.value, total._pending = e.load(total._running.value.kind, address), int(not e.isa.has_dot)

@@ -59,7 +59,7 @@ class Delta(Layer):
         kernels = work.kernels
         # u [2G + V, d], z [V, d], beta [V] and alpha [V], from rms(x)
         buffers = (kernels.u, kernels.z, kernels.beta, kernels.alpha)
-        linear(program, x, list(map(Product, inputs, buffers)), weights.norm("attn_norm"))
+        linear(program, x, list(map(Product, inputs, buffers, strict=True)), weights.norm("attn_norm"))
         # q [G, d], k [G, d], v [V, d] = SiLU(taps · the last few u), with q and k of length 1
         # strength [V] = sigmoid(beta); decay [V] = exp(a * softplus(alpha + bias))
         kernels.record_convolve(program, index, taps, a, bias, weights.epsilon)

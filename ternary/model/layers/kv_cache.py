@@ -100,7 +100,7 @@ class WindowCache(KVCache):
         while len(self._marks) > KEPT_MARKS:
             self._marks.remove(next(mark for mark in self._marks if mark != min(self._marks)))
         first = window_chunks(start - _STEP_BACK, self._window).start
-        marked = {index for mark in self._marks for index in window_chunks(mark, self._window)}
+        marked = {*window_chunks(mark, self._window) for mark in self._marks}
         self._drop([index for index in self._chunks if index < first and index not in marked])
         return super().extend(extension)
 

@@ -117,5 +117,5 @@ def _limit() -> int:
     text = os.environ.get("TERNARY_CACHE_GB") or _DEFAULT_LIMIT_GB
     try:
         return max(0, int(float(text) * 1e9))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise TernaryError(f"TERNARY_CACHE_GB must be a number of gigabytes, not {text!r}") from None

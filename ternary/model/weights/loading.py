@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -39,7 +38,6 @@ CACHE_FROM_BYTES = 32 << 20  # a smaller model is repacked in a moment
 _SETTLED_SECONDS = 2  # the coarsest file time stamps: a younger file could change again unnoticed
 _MOST_THREADS = 8
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -71,7 +69,7 @@ class Weights:
         except GGUFError as error:
             raise ModelError(str(error)) from None
 
-    def _read_file(self, read: Callable[..., T], *arguments: object) -> T:
+    def _read_file[T](self, read: Callable[..., T], *arguments: object) -> T:
         try:
             return read(*arguments)
         except GGUFError as error:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from ternary.kernels.lines import LineLayout, Skips
 from ternary.model.tensors import StoredMatrix
 from ternary.model.weights.image import Image
 
-T = TypeVar("T")
 _PIECE_WEIGHTS = 1 << 20
 
 
@@ -103,7 +101,7 @@ def add_matrix(image: Image, name: str, layout: Layout | LineLayout, shape: tupl
     return stored_matrix(image, name, layout.isa)
 
 
-def in_pieces(work: Callable[[int, int], T], shape: tuple[int, ...], multiple: int, executor: Executor) -> list[T]:
+def in_pieces[T](work: Callable[[int, int], T], shape: tuple[int, ...], multiple: int, executor: Executor) -> list[T]:
     """Call `work` on ranges of a matrix's rows that start at a multiple, and are small enough for the caches."""
     rows, columns = shape
     step = round_up(_PIECE_WEIGHTS // columns, multiple)

@@ -95,7 +95,7 @@ def _joined(turn: list[Fields]) -> Fields:
     return {
         "role": turn[0]["role"],
         **texts,
-        "tool_calls": [call for part in turn for call in part.get("tool_calls", [])],
+        "tool_calls": [*part.get("tool_calls", []) for part in turn],
     }
 
 
