@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+lazy import configparser  # few files have a configuration
 
 from ggufio.errors import GGUFError, printable
 from ggufio.types import SCALE_TAIL, TYPES
@@ -75,8 +76,6 @@ class TileFinder:
         """The configuration's tile sizes, or why it cannot be read."""
         if not self._config.is_file():
             return f"{self._config}: no such file" if self._named else {}
-        import configparser  # few files have a configuration
-
         parser = configparser.ConfigParser(interpolation=None)
         try:
             if self._config.stat().st_size > _MAX_CONFIG_BYTES:

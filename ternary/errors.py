@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+lazy from ggufio import GGUFError
+
 
 class TernaryError(Exception):
     """A file, option or input that cannot be used. The message is one line and names the cause."""
@@ -29,8 +31,6 @@ def out_of_memory(error: MemoryError) -> ModelError:
 @contextlib.contextmanager
 def translated_errors() -> Iterator[None]:
     """Report a bad file, or a model too large for this computer, as a TernaryError."""
-    from ggufio import GGUFError
-
     try:
         yield
     except GGUFError as error:

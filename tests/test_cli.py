@@ -194,7 +194,7 @@ def test_running_out_of_memory_is_one_line(in_process, monkeypatch):
 
 
 def test_repeated_options_drop_nothing(demo, in_process, tmp_path, monkeypatch):
-    monkeypatch.setattr("ternary.evaluation.bench.read_bandwidth", lambda model: 1.0)
+    monkeypatch.setattr("ternary.cli.bench.read_bandwidth", lambda model: 1.0)
     flags = ["-m", DEMO, "-m", TINY_BITNET, "-t", 1, "-p", 0, "-n", 2, "-n", 3, "-r", 1, "--json"]
     rows = json.loads(in_process("bench", *flags)[1])
     expected = [(str(model), test) for model in (DEMO, TINY_BITNET) for test in ("tg2", "tg3")]

@@ -50,8 +50,8 @@ def instant_bench(monkeypatch):
         def measure(_model, tokens, depth, _repetitions, kind=kind):
             return Measurement(f"{kind}{tokens}", depth, 12.5, 0.25, 2.0 if kind == "tg" else None)
 
-        monkeypatch.setattr(f"ternary.evaluation.bench.{name}", measure)
-    monkeypatch.setattr("ternary.evaluation.bench.read_bandwidth", lambda model: 4.0)
+        monkeypatch.setattr(f"ternary.cli.bench.{name}", measure)
+    monkeypatch.setattr("ternary.cli.bench.read_bandwidth", lambda model: 4.0)
 
 
 def words(line):

@@ -13,6 +13,7 @@ from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
 from ternary.tokenizer.added_tokens import Part
 from ternary.tokenizer.limits import check_count
+lazy from ternary.chat_template.sandbox import SandboxedTemplate
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 # Rare ideographs: printable, and with no case, so string operations pass them on unchanged.
@@ -26,8 +27,6 @@ class ChatTemplate:
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None) -> None:
         self.source = source = template_source(metadata, source)
-        from ternary.chat_template.sandbox import SandboxedTemplate
-
         self._template = SandboxedTemplate(source)
         if "{" not in source:
             names = ", ".join(NAMED_TEMPLATES)

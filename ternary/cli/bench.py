@@ -5,16 +5,14 @@ import dataclasses
 import io
 import itertools
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ternary.cli import options, sources, terminal
 from ternary.cli.command import ignored_flags
-
-if TYPE_CHECKING:
-    from ternary import LLM
-    from ternary.evaluation.bench import Measurement
+lazy from ternary import LLM
+lazy from ternary.evaluation.bench import Measurement, measure_generation, measure_prompt, read_bandwidth
 
 Row = dict[str, Any]
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?:([+*])([0-9]{1,9}))?)?")
@@ -68,8 +66,6 @@ def bench(
     **values: Any,
 ) -> None:
     """Measure speed, as llama-bench does. -m, -t, -p, -n and -d may be repeated; all but -m take lists and ranges."""
-    from ternary.evaluation.bench import measure_generation, measure_prompt, read_bandwidth
-
     if output and as_json:
         raise click.UsageError("give -o or --json, not both")
     if not any(prompts + generations):

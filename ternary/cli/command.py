@@ -6,6 +6,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
+lazy import subprocess  # slow to import, and needed only for messages
 
 import click
 
@@ -86,6 +87,4 @@ def retyped(*added: str, replacing: dict[str, str] | None = None) -> str:
     words = ["ternary", context.info_name or "", *added]
     for argument in context.meta[_ARGUMENTS]:
         words.append("..." if words[-1] in _SECRETS else (replacing or {}).get(argument, argument))
-    import subprocess  # slow to import, and needed only for messages
-
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

@@ -2,12 +2,10 @@
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ternary.cli import terminal
-
-if TYPE_CHECKING:
-    from ternary import LLM, Result, Stream
+lazy from ternary import LLM, Result, Stream
 
 
 class Conversation:

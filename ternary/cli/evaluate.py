@@ -2,6 +2,7 @@
 
 import sys
 from typing import Any
+lazy import dataclasses
 
 import click
 
@@ -21,8 +22,6 @@ def perplexity(
     file: str, chunks: int | None, stride: int | None, against: str | None, as_json: bool, **values: Any
 ) -> None:
     """Measure perplexity on a text, as llama-perplexity does."""
-    import dataclasses
-
     text = inputs.read_text(file)
     llm = options.load_model(dict(values))
     other = options.load_model(values | {"model": against, "n_threads": llm.n_threads}) if against else None

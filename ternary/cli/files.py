@@ -1,20 +1,20 @@
 """`ternary inspect`, `ternary tokenize` and `ternary convert`"""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ternary.cli import inputs, options, sources, terminal
 from ternary.errors import translated_errors
-
-if TYPE_CHECKING:
-    from ggufio import GGUFFile
+lazy from ggufio import GGUFFile
+lazy from ternary.cli.inspection import describe
+lazy from ternary.convert import convert as convert_model
+lazy from ternary.model.file import open_model
+lazy from ternary.tokenizer import Tokenizer
 
 
 def _open(model: str, **layout: Any) -> GGUFFile:
-    from ternary.model.file import open_model
-
     with translated_errors():
         return click.get_current_context().with_resource(open_model(sources.resolve(model), **layout))
 
@@ -26,8 +26,6 @@ def _open(model: str, **layout: Any) -> GGUFFile:
 @options.as_json
 def inspect(model: str, as_json: bool, **layout: Any) -> None:
     """Show what a file holds, and whether it can run."""
-    from ternary.cli.inspection import describe
-
     report = describe(_open(model, **layout))
     if as_json:
         return terminal.write_json(report)
@@ -67,8 +65,6 @@ def inspect(model: str, as_json: bool, **layout: Any) -> None:
 @click.option("--json", "--ids", "as_json", is_flag=True, help="Print the ids as a JSON list.")
 def tokenize(model: str, bos: bool, special: bool, as_json: bool, **values: Any) -> None:
     """Show the tokens that `run` would make of a prompt."""
-    from ternary.tokenizer import Tokenizer
-
     text = options.take_prompt(values)
     if text is None:
         if sys.stdin.isatty():
@@ -98,8 +94,6 @@ def tokenize(model: str, bos: bool, special: bool, as_json: bool, **values: Any)
 @options.file_layout
 def convert(checkpoint: str, output: str, type_name: str, **settings: Any) -> None:
     """Write a GGUF from a Hugging Face folder, hf:owner/repo, or another GGUF."""
-    from ternary.convert import convert
-
     sources.check_prefix(checkpoint)
-    convert(checkpoint, output, type_name, progress=True, **settings)
+    convert_model(checkpoint, output, type_name, progress=True, **settings)
     terminal.note(f"wrote {output}")

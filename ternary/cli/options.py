@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy import dataclasses
 
 import click
 
@@ -12,9 +13,9 @@ from ternary.cli.command import Command as Command
 from ternary.cli.command import Decorator as Decorator
 from ternary.cli.command import together
 from ternary.errors import TernaryError
-
-if TYPE_CHECKING:
-    from ternary import LLM
+lazy from ternary.chat_template import NAMED_TEMPLATES
+lazy from ternary.engine.options import GenerationOptions
+lazy from ternary.llm import LLM
 
 Values = dict[str, Any]
 REASONING = ("enable_thinking", "reasoning_budget", "reasoning_effort", "chat_template_kwargs")
@@ -144,9 +145,6 @@ reasoning = together(
 
 def load_model(values: Values) -> LLM:
     """Takes the model's options out of `values`. The model is closed when the command ends."""
-    from ternary.chat_template import NAMED_TEMPLATES
-    from ternary.llm import LLM
-
     names = (
         "n_threads",
         "n_ctx",
@@ -186,10 +184,6 @@ def take_reasoning(values: Values) -> Values:
 
 def take_generation(values: Values) -> Values:
     """Checked keywords for `generate`, taken out of `values`, so that a bad one is reported before loading."""
-    import dataclasses
-
-    from ternary.engine.options import GenerationOptions
-
     taken = {field.name: values.pop(field.name, None) for field in dataclasses.fields(GenerationOptions)}
     given = {name: value for name, value in taken.items() if value not in (None, ())}
     for name, unset in (("seed", -1), ("max_tokens", -2)):

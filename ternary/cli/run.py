@@ -1,14 +1,12 @@
 """`ternary run`"""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ternary.cli import chat, inputs, options, terminal
 from ternary.errors import TernaryError
-
-if TYPE_CHECKING:
-    from ternary import LLM, Result
+lazy from ternary import LLM, Result
 
 _NEED_A_CHAT = ("system_prompt", "system_prompt_file", "tools", "tool_choice")
 _SHAPE_A_CHAT = ("chat_template", *options.REASONING)

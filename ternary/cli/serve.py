@@ -2,14 +2,13 @@
 
 import gc
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ternary.cli import options, sources, terminal
-
-if TYPE_CHECKING:
-    from ternary import LLM
+lazy from ternary.llm import LLM
+lazy from ternary.server import Access, Settings, listen, run_server
 
 _SLOTS = 8
 
@@ -37,8 +36,6 @@ def serve(host: str, port: int, alias: str, embedding_model: str | None, paralle
 
     The flags for sampling and reasoning are defaults, which a request may override.
     """
-    from ternary.server import Access, Settings, listen, run_server
-
     access = Access(host, values["api_key"], values["allow_origin"], values["allow_host"])
     defaults = options.take_generation(values) | options.take_reasoning(values)
     with listen(host, port) as listener:
@@ -66,6 +63,4 @@ def serve(host: str, port: int, alias: str, embedding_model: str | None, paralle
 
 
 def _load_embedding_model(name: str, threads: int) -> LLM:
-    from ternary.llm import LLM
-
     return click.get_current_context().with_resource(LLM(sources.resolve(name), threads, n_parallel=1))

@@ -11,6 +11,7 @@ import click
 
 from ternary.cli.command import Decorator, retyped, together
 from ternary.errors import TernaryError
+lazy from ternary.system.hub import resolve_model
 
 _DEMO = "models/tiny-b158-i2_s.gguf"
 _PUBLISHED = "microsoft/bitnet-b1.58-2B-4T-gguf"
@@ -54,8 +55,6 @@ def model_options(several: bool = False) -> Decorator:
 
 
 def resolve(model: str) -> Path:
-    from ternary.system.hub import resolve_model
-
     check_prefix(model)
     return resolve_model(model, progress=True)
 

@@ -12,12 +12,11 @@ import stat
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-if TYPE_CHECKING:
-    from ternary import LLM, Result
+lazy from ternary import LLM, Result
 
 _LOG_SECONDS = 2.0  # between progress lines when stderr is a file
 _SUMMARY_SECONDS = 2.0  # that a summary waits for room in a full pipe

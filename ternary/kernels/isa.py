@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import llvmlite.binding as llvm
+lazy from numpy._core._multiarray_umath import __cpu_features__  # private, so only where needed
 
 from ternary.errors import TernaryError
 
@@ -97,7 +98,5 @@ def _cpu_features() -> set[str]:
         except RuntimeError:  # an architecture whose features LLVM cannot read
             return set()
     # LLVM's list for ARM is incomplete on some systems; NumPy asks the kernel.
-    from numpy._core._multiarray_umath import __cpu_features__
-
     has_dot = __cpu_features__.get("ASIMDDP") or platform.system() == "Darwin"
     return {"neon", "dotprod"} if has_dot else {"neon"}

@@ -16,6 +16,7 @@ from ternary.errors import TernaryError
 from ternary.kernels.isa import Isa
 from ternary.kernels.target import ENTRY, target_options
 from ternary.system import disk_cache
+lazy from ternary.kernels.source.compiler import compile_kernel
 
 _CACHE_BYTES = 64 << 20
 _DIGEST_BYTES = 32
@@ -50,8 +51,6 @@ def load(name: str, isa: Isa, **parameters: Any) -> int:
 def _object_code(name: str, isa: Isa, parameters: dict[str, Any]) -> bytes:
     def compiled() -> bytes:
         log.info("compiling kernels for %s (first use only)", isa.name)
-        from ternary.kernels.source.compiler import compile_kernel
-
         return compile_kernel(name, isa, parameters).emit_native_object()
 
     return cached(name, isa, parameters, compiled)

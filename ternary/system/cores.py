@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+lazy import psutil
+
 # Of the fastest core. Intel's E-cores have about 0.75; its low-power ones, and ARM's little cores, 0.5 or less.
 _LEAST_SPEED = 0.6
 _SPEED_FILES = ("cpu_capacity", "cpufreq/cpuinfo_max_freq")
@@ -18,8 +20,6 @@ def useful_cores() -> int | None:
             return linux_cores(Path("/sys/devices/system/cpu"), os.sched_getaffinity(0))
         if sys.platform == "darwin":
             return apple_cores(_sysctl)
-    import psutil
-
     return psutil.cpu_count(logical=False)
 
 

@@ -13,9 +13,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+lazy import huggingface_hub
+lazy from huggingface_hub import constants, errors, file_download
+lazy from tqdm import tqdm
+
 from ggufio import split_names
 from ggufio.tile_sizes import CONFIG_NAME
 from ternary.errors import TernaryError
+lazy from ternary.system import packings  # its patterns would be compiled at every launch
 
 PREFIX = "hf:"
 _CHECKPOINT_FILE = re.compile(
@@ -86,8 +91,6 @@ class _Repository:
         return " (the hub cannot be reached, so only the cache was searched)" if self._cached else ""
 
     def _choose_gguf(self) -> str:
-        from ternary.system import packings  # its patterns would be compiled at every launch
-
         ggufs = [name for name in self._files if name.lower().endswith(".gguf")]
         if self._inside in ggufs:  # as in llama.cpp, a file's name counts for more than a type
             return self._inside
@@ -119,8 +122,6 @@ class _Repository:
         raise TernaryError(fault)
 
     def _list_files(self) -> set[str]:
-        import huggingface_hub
-
         try:
             return set(huggingface_hub.list_repo_files(self._id, revision=self._revision))
         except Exception as error:  # the HTTP client's errors share no base class across the library's versions
@@ -137,17 +138,13 @@ class _Repository:
     @property
     def _listing(self) -> Path:
         """All of the revision's files, to choose from when offline."""
-        from huggingface_hub import constants, file_download
-
         folder = file_download.repo_folder_name(repo_id=self._id, repo_type="model")
         revision = "" if self._revision == "main" else "@" + quote(self._revision, safe="")
         return Path(constants.HF_HUB_CACHE, folder, f"ternary-files{revision}.json")
 
     def _cached_files(self) -> set[str]:
-        import huggingface_hub
-
         try:
-            repositories = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos
+            repositories = huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).repos
         except huggingface_hub.CacheNotFound, OSError, ValueError:
             return set()
         return {
@@ -160,15 +157,11 @@ class _Repository:
         }
 
     def _download(self, names: list[str]) -> list[Path]:
-        import huggingface_hub
-        from tqdm import tqdm
-
         class NoBar(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "disable": True})
 
         # Some mirrors advise decades in HF_HUB_ETAG_TIMEOUT, which overflows the HTTP client's wait.
-        constants = huggingface_hub.constants
         constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_SECONDS)
         offline = self._cached is not None
         if self._cached and (missing := set(names) - self._cached):
@@ -190,8 +183,6 @@ class _Repository:
         return paths
 
     def _explain(self, error: Exception) -> TernaryError:
-        from huggingface_hub import errors
-
         if isinstance(error, errors.GatedRepoError):
             cause = "the repository is gated: accept its terms on the hub, and log in with `hf auth login`"
         elif isinstance(error, errors.RevisionNotFoundError):

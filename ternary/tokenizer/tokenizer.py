@@ -9,6 +9,9 @@ from ternary.tokenizer.added_tokens import AddedTokens, Part
 from ternary.tokenizer.limits import check_count
 from ternary.tokenizer.normalizer import Normalizer
 from ternary.tokenizer.vocabulary import Metadata, TokenType, Vocabulary, has_tokenizer
+lazy from ternary.tokenizer.byte_pairs import BytePairModel, is_blank
+lazy from ternary.tokenizer.pre_tokenizers import find_pre_tokenizer
+lazy from ternary.tokenizer.sentence_pieces import SentencePieceModel
 
 # These end a text or a turn, and are control tokens even where a converter typed them otherwise.
 _STOP_TOKENS = (
@@ -65,16 +68,11 @@ class Tokenizer:
         vocabulary = self._vocabulary
         kind = vocabulary.name("model") or ""
         if kind == "llama":
-            from ternary.tokenizer.sentence_pieces import SentencePieceModel
-
             # Old files leave SentencePiece's usual ids unsaid.
             self.bos_id = vocabulary.ids.get(b"<s>") if self.bos_id is None else self.bos_id
             self.eos_id = vocabulary.ids.get(b"</s>") if self.eos_id is None else self.eos_id
             return SentencePieceModel(vocabulary)
         if kind == "gpt2":
-            from ternary.tokenizer.byte_pairs import BytePairModel, is_blank
-            from ternary.tokenizer.pre_tokenizers import find_pre_tokenizer
-
             pre = vocabulary.name("pre")
             if pre in (None, "default") and (is_2b4t or _is_llama3(vocabulary)):
                 pre = "llama-bpe"

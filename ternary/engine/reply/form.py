@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ternary.engine.reply.tags import Tag
 from ternary.engine.results import ToolCall
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # not lazily, since a dataclass looks at its annotations
     import regex
 
     from ternary.engine.schemas import Grammar

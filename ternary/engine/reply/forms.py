@@ -1,7 +1,6 @@
 """From a request's options, and the model's template, to the form of its reply."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from ternary.chat_template import ChatTemplate
 from ternary.chat_template.messages import Messages
@@ -13,9 +12,9 @@ from ternary.engine.reply.form import Calls, Form, Reasoning
 from ternary.engine.reply.tags import Tag
 from ternary.errors import TernaryError
 from ternary.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ternary.engine.schemas import Grammar, Grammars
+lazy from ternary.engine.schemas import Grammar, Grammars
+lazy from ternary.engine.tools.grammar import CallGrammar, untagged_call
+lazy from ternary.engine.tools.toolset import Toolset
 
 _TAIL_TOKENS = 16  # of a prompt, in which a tag at its end is looked for
 
@@ -71,9 +70,6 @@ class Forms:
 
     def _calls(self, options: ChatOptions, prompter: Prompter, has_answer: bool) -> Calls:
         grammars, offer, template = self._grammars, options.offer, prompter.template
-        from ternary.engine.tools.grammar import CallGrammar, untagged_call
-        from ternary.engine.tools.toolset import Toolset
-
         native = prompter.abilities.call_syntax
         start, end = (self._in_lark(tag, template) if native else f'"{tag}"' for tag in (CALL, END_CALL))
         is_free = not offer.is_required and not has_answer
@@ -99,6 +95,4 @@ class Forms:
 
     @cached_property
     def _grammars(self) -> Grammars:
-        from ternary.engine.schemas import Grammars
-
         return Grammars(self._tokenizer, self._vocabulary)

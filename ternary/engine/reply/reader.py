@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cache, partial, reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,9 +21,7 @@ from ternary.engine.text import TextFilter
 from ternary.errors import TernaryError
 from ternary.loops.stop import Vouched
 from ternary.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ternary.engine.schemas import Constraint
+lazy from ternary.engine.schemas import Constraint
 
 _LONGEST_GAP = 8  # bytes of blank space between two calls
 _SEPARATOR = re.compile(rb"\A(?:\s*\n| +)")  # after reasoning; it spares the indentation of the answer's first line
