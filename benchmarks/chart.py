@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 _DOCS = Path(__file__).parent.parent / "docs"
-_CPU = "Zen 3"
+_LABEL = "Speed relative to the peer, on two cores of a Zen 3, or with AVX-512 a Zen 5"
 _ROW = re.compile(r"^\| (.+?) \| .+? tokens/s \| (\S+\.cpp.*?) \S+ \| \*\*([\d.]+)\*\* \((.+)-(.+)\)", re.MULTILINE)
 
 
@@ -26,7 +26,7 @@ def main() -> None:
     labels = [f"{ratio:.2f}× {peer}" for ratio, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel=f"Speed relative to the peer, on two {_CPU} cores", xlim=(0, 1.3 * highs.max()))
+    axes.set(xlabel=_LABEL, xlim=(0, 1.3 * highs.max()))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(_DOCS / "speed.png", dpi=110)
 
