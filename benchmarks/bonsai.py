@@ -2,8 +2,8 @@
 
     python -m benchmarks.bonsai FOLDER --llama PATH --ik PATH
 
-Each PATH is that engine's llama-bench. FOLDER holds 2b-q2_0.gguf, 27b-q2_0.gguf and 27b-ptq1_0.gguf, and for
-ik_llama.cpp the 2B's trits as 2b-iq2_bn_r4.gguf. They need no tokenizer. Use an idle machine.
+Each PATH is that engine's llama-bench. FOLDER holds 2b-q2_0.gguf, 2b-pq2_0.gguf, 27b-q2_0.gguf and
+27b-ptq1_0.gguf. They need no tokenizer. Use an idle machine.
 """
 
 import functools
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cases import Case, beside_both_peers
-from benchmarks.engines import Engine, first_json, first_output
+from benchmarks.engines import Engine, first_json, first_output, ik_llama
 from ggufio import TYPES, GGUFFile
 from ggufio.writer import NewTensor, write_gguf
 from ternary import LLM
@@ -49,14 +49,14 @@ def narrow_twin(model: Path, path: Path) -> Path:
 
 
 def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list[Case]:
-    small, large, packed, stand_in = (
-        folder / f"{name}.gguf" for name in ("2b-q2_0", "27b-q2_0", "27b-ptq1_0", "2b-iq2_bn_r4")
+    small, for_ik, large, packed = (
+        folder / f"{name}.gguf" for name in ("2b-q2_0", "2b-pq2_0", "27b-q2_0", "27b-ptq1_0")
     )
-    ours, ik = Engine("ternary", None, threads), Engine("ik_llama.cpp", ik_bench, threads)
+    ours, ik = Engine("ternary", None, threads), ik_llama(ik_bench, threads)
     llama = Engine("llama.cpp", llama_bench, threads)
 
     def speed(name: str, model: Path, peer: Engine, *size: int) -> Case:
-        theirs = functools.partial(peer.rate, stand_in if peer is ik else model, *size)
+        theirs = functools.partial(peer.rate, model, *size)
         return Case(name, functools.partial(ours.rate, model, *size), {peer.name: theirs})
 
     @functools.cache
@@ -88,8 +88,8 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
     return [
         speed("2B generation, llama.cpp", small, llama, 0, 64),
         speed("2B prompt of 256, llama.cpp", small, llama, 256, 0),
-        speed("2B generation, ik_llama.cpp", small, ik, 0, 128),
-        speed("2B prompt of 256, ik_llama.cpp", small, ik, 256, 0),
+        speed("2B generation, ik_llama.cpp", for_ik, ik, 0, 128),
+        speed("2B prompt of 256, ik_llama.cpp", for_ik, ik, 256, 0),
         Case(
             f"2B generation after {_DEPTH} tokens",
             lambda: measure_generation(deep_model().loaded, 32, _DEPTH, 1).tokens_per_second,

@@ -3,7 +3,7 @@
     python -m benchmarks.compare FOLDER --ik PATH --vocab LLAMA3.gguf [--text TEXT] [--other PYTHON]
 
 PATH is the peer's llama-bench, and PYTHON the interpreter that has the other version. FOLDER keeps the models (about
-17 GB) between runs. Use an idle machine.
+20 GB) between runs. Use an idle machine.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.cases import Case, absolute, new_parser, print_table
-from benchmarks.engines import Engine, output_of
+from benchmarks.engines import IK_TYPES, Engine, ik_llama, output_of
 from benchmarks.serving import server_rate
 
 _ADJUSTED = {"repeat_penalty": 1.1, "dry_multiplier": 0.8, "logit_bias": dict.fromkeys(range(20), -1.0)}
@@ -33,26 +33,33 @@ class Models:
             output_of(sys.executable, "-m", "benchmarks.synthetic", shape, type_name, path, *vocab)
         return path
 
-    def for_ik(self, shape: str, head: str = "f16") -> Path:
-        """ik_llama.cpp cannot run I2_S, so it gets the same weights in its fastest type."""
-        path = self._arguments.folder / f"bitnet-{shape}-IQ2_BN_R4-{head}.gguf"
+    def for_ik(self, shape: str, kind: str, head: str) -> Path:
+        """ik_llama.cpp cannot run I2_S, so it gets the same weights in a type of its own."""
+        path = self._arguments.folder / f"bitnet-{shape}-{kind}-{head}.gguf"
         if not path.exists():
             quantize = self._arguments.ik.with_name("llama-quantize")
             types = ["--token-embedding-type", head, "--output-tensor-type", head]
-            output_of(quantize, "--allow-requantize", *types, self.synthetic(shape), path, "iq2_bn_r4")
+            output_of(quantize, "--allow-requantize", *types, self.synthetic(shape), path, kind)
         return path
 
 
 def cases(arguments: argparse.Namespace) -> list[Case]:
     models, ours = Models(arguments), Engine("ternary", None, arguments.threads)
-    ik = Engine("ik_llama.cpp", arguments.ik, arguments.threads, bench_options=("-rtr", "1"))
+    ik = ik_llama(arguments.ik, arguments.threads)
     other = arguments.other and dataclasses.replace(ours, name="the other version", python=arguments.other)
 
     def case(name: str, shape: str, measure: Callable[[Engine, Path], float], *heads: str, **settings: object) -> Case:
-        """The peer runs once for each type of head."""
+        """The peer runs once for each type of head, with the type of weights that did best in a first trial."""
+
+        @functools.cache
+        def best_file(head: str) -> Path:
+            best = min if "unit" in settings else max
+            path = best((models.for_ik(shape, kind, head) for kind in IK_TYPES), key=functools.partial(measure, ik))
+            print(f"{name}: {ik.name} runs {path.name}", file=sys.stderr)
+            return path
 
         def peer(head: str) -> float:
-            return measure(ik, models.for_ik(shape, head))
+            return measure(ik, best_file(head))
 
         others = {ik.name + ("" if head == "f16" else ", Q6_K head"): functools.partial(peer, head) for head in heads}
         others |= {other.name: lambda: measure(other, models.synthetic(shape))} if other else {}

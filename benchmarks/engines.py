@@ -11,6 +11,7 @@ from pathlib import Path
 
 TERNARY = [sys.executable, "-m", "ternary"]
 PROMPT = "Once upon a time, there was a girl who"
+IK_TYPES = "IQ2_BN_R4", "PQ2_0"  # ik_llama.cpp's fastest for ternary weights; which one is depends on the job
 
 
 def output_of(*command: object, environment: dict[str, str] | None = None) -> str:
@@ -88,3 +89,8 @@ class Engine:
         started = time.perf_counter()
         self.run("perplexity", model, "-f", text, "-c", 512, "--chunks", 6)
         return time.perf_counter() - started
+
+
+def ik_llama(bench: Path, threads: int) -> Engine:
+    """It is faster if it repacks its weights at load."""
+    return Engine("ik_llama.cpp", bench, threads, bench_options=("-rtr", "1"))

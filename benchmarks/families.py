@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import family_files
 from benchmarks.cases import Case, beside_both_peers
-from benchmarks.engines import Engine, output_of
+from benchmarks.engines import Engine, ik_llama, output_of
 from benchmarks.family_files import MODELS
 from ternary import LLM
 
@@ -29,7 +29,7 @@ def embedding_rate(model: Path, threads: int, texts: int, length: int) -> float:
 
 
 def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list[Case]:
-    ours, ik = Engine("ternary", None, threads), Engine("ik_llama.cpp", ik_bench, threads)
+    ours, ik = Engine("ternary", None, threads), ik_llama(ik_bench, threads)
     llama = Engine("llama.cpp", llama_bench, threads)
 
     def model(name: str) -> Path:
@@ -43,9 +43,9 @@ def cases(folder: Path, llama_bench: Path, ik_bench: Path, threads: int) -> list
         return lambda: engine.rate(model(name), *size)
 
     def ik_rate(prompt: int) -> float:
-        path = folder / "qwen3-0.6b-iq2_bn_r4.gguf"
+        path = folder / "qwen3-0.6b-pq2_0.gguf"
         if not path.exists():
-            output_of(*ik.program("quantize"), "--allow-requantize", model("qwen3-0.6b-i2_s"), path, "iq2_bn_r4")
+            output_of(*ik.program("quantize"), "--allow-requantize", model("qwen3-0.6b-i2_s"), path, "pq2_0")
         return ik.rate(path, prompt, 0)
 
     def speed(name: str, own: str, theirs: str, *size: int) -> Case:
