@@ -50,7 +50,7 @@ class Engine:
     threads: int
     environment: dict[str, str] = field(default_factory=dict)
     python: Path | None = None  # an interpreter that has another version of ternary
-    bench_options: tuple[str, ...] = ()
+    repacks: bool = False  # ik_llama.cpp is faster if it repacks its weights at load
 
     def program(self, name: str) -> list[object]:
         if self.bench:
@@ -67,7 +67,7 @@ class Engine:
     def rate(self, model: Path, prompt: int, generated: int) -> float:
         if not self.bench:
             return self.api_rate(model, prompt, generated)
-        options = "-p", prompt, "-n", generated, "-r", 1, "-o", "json", *self.bench_options
+        options = "-p", prompt, "-n", generated, "-r", 1, "-o", "json", *["-rtr", 1] * self.repacks
         return first_json(self.run("bench", model, *options))[0]["avg_ts"]
 
     def api_rate(self, model: Path, prompt: int, generated: int, sequences: int = 1, **options: object) -> float:
@@ -87,10 +87,9 @@ class Engine:
 
     def perplexity_seconds(self, model: Path, text: Path) -> float:
         started = time.perf_counter()
-        self.run("perplexity", model, "-f", text, "-c", 512, "--chunks", 6)
+        self.run("perplexity", model, "-f", text, "-c", 512, "--chunks", 6, *["-rtr"] * self.repacks)
         return time.perf_counter() - started
 
 
 def ik_llama(bench: Path, threads: int) -> Engine:
-    """It is faster if it repacks its weights at load."""
-    return Engine("ik_llama.cpp", bench, threads, bench_options=("-rtr", "1"))
+    return Engine("ik_llama.cpp", bench, threads, repacks=True)
