@@ -110,6 +110,18 @@ def test_the_largest_sums_do_not_overflow(pool, tokens):
         assert np.array_equal(multiply(pool, matrix, x), x @ (codes.T - np.float32(1)))
 
 
+@settings(max_examples=15)
+@given(seed=st.integers(0, 99), agreement=st.sampled_from([0, 0.1, 0.3, 1]), sign=st.sampled_from([-1, 1]))
+def test_sums_are_exact_whether_or_not_they_outgrow_16_bits(pool, seed, agreement, sign):
+    """One row agrees so often with one token's signs. The other tiles of tokens never need more bits."""
+    rng = np.random.default_rng(seed)
+    codes, x = rng.integers(0, 3, (40, 4000), np.uint8), rng.integers(-127, 128, (50, 4000)).astype(np.float32)
+    x[:, 0], row, agrees = 127, rng.integers(40), rng.random(4000) < agreement
+    codes[row, agrees] = (1 + sign * np.sign(x[rng.integers(50)]))[agrees]
+    matrix = packed(Layout(pool.isa, **TERNARY), codes, np.ones((40, 1), np.float32))
+    assert np.array_equal(multiply(pool, matrix, x), x @ (codes.T - np.float32(1)))
+
+
 def test_sums_around_a_zero_between_two_codes_are_rounded_down(pool):
     rng = np.random.default_rng(0)
     codes, x = rng.integers(0, 4, (70, 2500), np.uint8), rng.integers(-127, 128, (5, 2500)).astype(np.float32)

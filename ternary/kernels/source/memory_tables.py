@@ -28,7 +28,7 @@ from ternary.kernels.source.work import Kernel, Scratch
 
 _PART_ROWS = 2560
 _PASS_COLUMNS = 4 * TABLES_AT_ONCE
-_ROWS_AT_ONCE = 2
+_ROWS_AT_ONCE = 4
 _VECTOR = 32  # the most bytes, on any CPU that uses this kernel
 
 _scratch = Scratch()
@@ -39,6 +39,7 @@ _TOKEN_SCALES = _scratch.take(PASSES * 2 * _VECTOR)  # [segment][token]
 _SQUARE = _scratch.take(max(ROOM_BYTES, 4096))  # [token][row of a tile]
 _INDICES = _scratch.take(_PART_ROWS * PASSES * (TABLES_AT_ONCE + 4))
 _BOUNDS = _scratch.take(4 * PART_TOKENS)  # for each token, the most that its int16 sums can have reached
+_STRIDES = _scratch.take(2 * PART_TOKENS)  # for each token tile, that of its totals: 0 while they are all zero
 _SUMS = _scratch.take(2 * PART_TOKENS * _PART_ROWS)  # [token tile][row][token], int16
 _TOTALS = _scratch.take(4 * PART_TOKENS * _PART_ROWS)  # [token tile][row][token]
 
@@ -114,6 +115,17 @@ def _totals(e: Emitter, part: Part, token_tile: Value) -> Value:
     return part.work + _TOTALS + token_tile * part.tiles * (e.isa.tile * 2 * e.isa.vector_bytes)
 
 
+def _stride_at(part: Part, token_tile: Value) -> Value:
+    return part.work + _STRIDES + token_tile * 8
+
+
+def _clear_totals(e: Emitter, part: Part, token_tile: Value, all_rows: bool) -> None:
+    """Or only the first, which then stands for all."""
+    size, start = 2 * e.isa.vector_bytes, _totals(e, part, token_tile)
+    e.clear(start, _totals(e, part, token_tile + 1) - start if all_rows else size)
+    e.store(_stride_at(part, token_tile), e.constant(I64, size * all_rows))
+
+
 def _add_groups(layout: Layout, e: Emitter, part: Part, weights: tuple[Indices, Value], token_tile: Value) -> None:
     """A block whose segments each end in float totals."""
     size, passes, running = e.isa.vector_bytes, layout.segment // _PASS_COLUMNS, part.work + _SUMS
@@ -136,18 +148,33 @@ def _add_groups(layout: Layout, e: Emitter, part: Part, weights: tuple[Indices, 
                 e.store(out, e.fma(whole.to(F32), e.scalar(F32, scales + row * 4) * token_scales, e.load(F32, out)))
 
 
+def _largest_sums(e: Emitter, part: Part, running: Value) -> Value:
+    """Each token's, by magnitude."""
+    highest, lowest = Variable(e.full(I16, 0)), Variable(e.full(I16, 0))
+    for row in e.range(part.tiles * e.isa.tile):
+        sums = e.load(I16, running + row * e.isa.vector_bytes)
+        highest.value, lowest.value = highest.value.at_least(sums), lowest.value.at_most(sums)
+    return highest.value.at_least(0 - lowest.value)
+
+
+def _move_to_totals(e: Emitter, part: Part, token_tile: Value) -> None:
+    size, running, totals = e.isa.vector_bytes, _sums(e, part, token_tile), _totals(e, part, token_tile)
+    with e.when(e.scalar(I64, _stride_at(part, token_tile)).equals(0)):
+        _clear_totals(e, part, token_tile, all_rows=True)
+    for row in e.range(part.tiles * e.isa.tile):
+        for offset, whole in zip((0, size), e.split_words(e.load(I16, running + row * size)), strict=True):
+            out = totals + row * (2 * size) + offset
+            e.store(out, e.load(I32, out) + whole)
+        e.store(running + row * size, e.full(I16, 0))
+
+
 def _add_whole(e: Emitter, part: Part, weights: tuple[Indices, Value], token_tile: Value, block: Value) -> None:
-    """A block of rows with one scale. Sums stay in 16 bits for as long as the activations' sizes allow."""
+    """A block of rows with one scale. Sums stay in 16 bits for as long as they are sure to fit, mostly to the end."""
     size, running = e.isa.vector_bytes, _sums(e, part, token_tile)
     growth, bounds = Variable(e.full(I16, 0)), part.work + _BOUNDS + token_tile * size
 
-    def move_to_totals() -> None:
-        for row in e.range(part.tiles * e.isa.tile):
-            for offset, whole in zip((0, size), e.split_words(e.load(I16, running + row * size)), strict=True):
-                out = _totals(e, part, token_tile) + row * (2 * size) + offset
-                e.store(out, e.load(I32, out) + whole)
-            e.store(running + row * size, e.full(I16, 0))
-        e.store(bounds, e.full(I16, 0))
+    def may_overflow() -> Value:
+        return (e.load(I16, bounds) + growth.value).reduce(Value.at_most) < 0
 
     for column in e.range(TERNARY_BLOCK):
         x = e.load(I16, part.work + _COLUMNS + column * size)
@@ -155,14 +182,15 @@ def _add_whole(e: Emitter, part: Part, weights: tuple[Indices, Value], token_til
     with e.when(block.equals(0)):
         e.clear(running, _sums(e, part, token_tile + 1) - running)
         e.store(bounds, e.full(I16, 0))
-    with e.when((e.load(I16, bounds) + growth.value).reduce(Value.at_most) < 0):  # a bound would overflow
-        move_to_totals()
+    with e.when(may_overflow()):
+        e.store(bounds, _largest_sums(e, part, running))  # terms cancel, so these are far below the bounds
+        with e.when(may_overflow()):
+            _move_to_totals(e, part, token_tile)
+            e.store(bounds, e.full(I16, 0))
     e.store(bounds, e.load(I16, bounds) + growth.value)
     for step in e.range(PASSES):
         for row, sums in _look_up(e, part, weights, step, running):
             e.store(running + row * size, sums)
-    with e.when((block + 1).equals(part.blocks)):
-        move_to_totals()
 
 
 def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) -> None:
@@ -171,7 +199,7 @@ def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) 
     weights = _prepare_weights(layout, e, a, part, block)
     for index in e.range(part.tokens // tokens):
         with e.when(block.equals(0)):
-            e.clear(_totals(e, part, index), _totals(e, part, index + 1) - _totals(e, part, index))
+            _clear_totals(e, part, index, all_rows=bool(layout.group))
         _prepare_tokens(layout, e, a, part.work, part.first_token + index * tokens, block)
         if layout.group:
             _add_groups(layout, e, part, weights, index)
@@ -179,17 +207,26 @@ def _add_block(layout: Layout, e: Emitter, a: Record, part: Part, block: Value) 
             _add_whole(e, part, weights, index, block)
 
 
+def _row_totals(layout: Layout, e: Emitter, part: Part, token_tile: Value, stride: Value, row: Value) -> list[Value]:
+    """For each half of the tokens."""
+    size = e.isa.vector_bytes
+    totals = [e.load(I32, _totals(e, part, token_tile) + row * stride + offset) for offset in (0, size)]
+    if layout.group:
+        return totals
+    sums = e.split_words(e.load(I16, _sums(e, part, token_tile) + row * size))
+    return [total + rest for total, rest in zip(totals, sums, strict=True)]
+
+
 def _write_part(layout: Layout, e: Emitter, a: Record, part: Part) -> None:
     isa, tokens = e.isa, _token_tile(e.isa)
     for index in e.range(part.tokens // tokens):
-        first = part.first_token + index * tokens
+        first, stride = part.first_token + index * tokens, e.scalar(I64, _stride_at(part, index))
         for tile in e.range(part.tiles):
-            for piece in e.range(isa.panels * tokens // isa.lanes):
-                row, token = piece % isa.panels * isa.lanes, piece // isa.panels * isa.lanes
-                source = _totals(e, part, index) + ((tile * isa.tile + row) * tokens + token) * 4
-                square = e.interleave([e.load(I32, source + lane * 4 * tokens) for lane in range(isa.lanes)])
-                for lane, values in enumerate(square):
-                    e.store(part.work + _SQUARE + ((token + lane) * isa.tile + row) * 4, values)
+            for panel in e.range(isa.panels):
+                rows = [tile * isa.tile + panel * isa.lanes + lane for lane in range(isa.lanes)]
+                halves = zip(*(_row_totals(layout, e, part, index, stride, row) for row in rows), strict=True)
+                for number, values in enumerate([*e.interleave(list(half)) for half in halves]):
+                    e.store(part.work + _SQUARE + (number * isa.tile + panel * isa.lanes) * 4, values)
             for token in e.range((a.tokens - first).at_most(tokens)):
                 totals = part.work + _SQUARE + token * layout.word_bytes
                 write_tile(e, layout, a, totals, a.input, first + token, part.first_tile + tile, centred=True)
