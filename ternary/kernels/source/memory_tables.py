@@ -28,7 +28,7 @@ from ternary.kernels.source.work import Kernel, Scratch
 
 _PART_ROWS = 2560
 _PASS_COLUMNS = 4 * TABLES_AT_ONCE
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE = 2  # with more, the loop for groups runs out of registers
 _VECTOR = 32  # the most bytes, on any CPU that uses this kernel
 
 _scratch = Scratch()
@@ -141,11 +141,12 @@ def _add_groups(layout: Layout, e: Emitter, part: Part, weights: tuple[Indices, 
             add_pass(first, None)
             for step in e.range(passes - 2):
                 add_pass(first + step + 1, running)
+        token_scales = [e.load(F32, part.work + _TOKEN_SCALES + (2 * segment + half) * size) for half in range(2)]
         for row, sums in _look_up(e, part, weights, first + (passes - 1), running if passes > 1 else None):
-            for offset, whole in zip((0, size), e.split_words(sums), strict=True):
-                token_scales = e.load(F32, part.work + _TOKEN_SCALES + segment * (2 * size) + offset)
-                out = totals + row * (2 * size) + offset
-                e.store(out, e.fma(whole.to(F32), e.scalar(F32, scales + row * 4) * token_scales, e.load(F32, out)))
+            scale = e.scalar(F32, scales + row * 4)
+            for half, whole in enumerate(e.split_words(sums)):
+                out = totals + (2 * row + half) * size
+                e.store(out, e.fma(whole.to(F32), scale * token_scales[half], e.load(F32, out)))
 
 
 def _largest_sums(e: Emitter, part: Part, running: Value) -> Value:
