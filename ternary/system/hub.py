@@ -161,7 +161,7 @@ class _Repository:
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "disable": True})
 
-        # Some mirrors advise decades in HF_HUB_ETAG_TIMEOUT, which overflows the HTTP client's wait.
+        # Behind a slow mirror this may be set to decades, which overflows the HTTP client's wait.
         constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_SECONDS)
         offline = self._cached is not None
         if self._cached and (missing := set(names) - self._cached):
