@@ -34,6 +34,7 @@ def check(llm: LLM, hidden: np.ndarray, k: int) -> list[tuple[float, ...]]:
     head.take(hidden)
     exact = [head.logits(row).copy() for row in range(len(hidden))]
     head.estimate(screener)
+    llm.loaded.engine().pool.finish()
     for row, logits in enumerate(exact):
         level, query = np.partition(logits, -k)[-k], screener._queries[row]
         variances = stages[0].variances * query.rest_squared + stages[-1].variances * query.share**2
